@@ -1,0 +1,14 @@
+//! Dtypes, layouts and errors, and the few pieces that every back end shares.
+
+mod dtype;
+mod error;
+mod layout;
+pub mod pool;
+mod real;
+mod walk;
+
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use layout::{Dims, Layout, MAX_RANK, broadcast_shapes};
+pub use real::Real;
+pub use walk::Walk;

@@ -1,0 +1,12 @@
+//! The CPU back end: memory, threads, vectors and the matrix micro-kernel. It knows no op.
+
+mod buffer;
+mod floats;
+mod matrix;
+pub mod parallel;
+pub mod product;
+pub mod simd;
+
+pub use buffer::{Buffer, release_idle, usage};
+pub use floats::{Floats, FloatsMut};
+pub use matrix::{Matrix, MatrixMut};

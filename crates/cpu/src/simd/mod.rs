@@ -1,0 +1,79 @@
+//! Vector kernels, written once and compiled for each instruction set.
+//!
+//! Everything that a [`Kernel`] calls with vectors, closures included, must be `#[inline(always)]`.
+//! A function that is not inlined loses the instruction set and becomes many times slower.
+
+mod level;
+mod memory;
+mod wide;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod x86;
+
+pub use level::Level;
+pub use macerator::Simd;
+pub use memory::{Block, Stores};
+pub use wide::Wide;
+
+use std::marker::PhantomData;
+
+use macerator::WithSimd;
+
+/// One task's worth of vector work.
+pub trait Kernel {
+    /// Does the work. Must be `#[inline(always)]`.
+    fn run<S: Simd>(self, vectors: Vectors<S>);
+}
+
+/// Proof that the instruction set `S` is present, and the way to loads and stores.
+pub struct Vectors<S: Simd> {
+    /// Whether AVX-512's bf16 instructions may be used.
+    native_bf16: bool,
+    streaming: bool,
+    set: PhantomData<S>,
+}
+
+impl<S: Simd> Clone for Vectors<S> {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<S: Simd> Copy for Vectors<S> {}
+
+/// Runs `kernel` with the best instruction set. `stores` governs its calls of [`Block::emit`].
+#[inline]
+pub fn run(stores: Stores, kernel: impl Kernel) {
+    let level = Level::current();
+    let launch = Launch { kernel, native_bf16: level.native_bf16(), streaming: stores == Stores::Streaming };
+    // SAFETY: `Level::current` never exceeds what the processor reports.
+    unsafe { level.arch().dispatch(launch) };
+    #[cfg(target_arch = "x86_64")]
+    if stores == Stores::Streaming {
+        x86::finish_streaming();
+    }
+}
+
+struct Launch<K> {
+    kernel: K,
+    native_bf16: bool,
+    streaming: bool,
+}
+
+impl<K: Kernel> WithSimd for Launch<K> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self) {
+        // Spares the build a copy of every kernel.
+        if const { cfg!(target_arch = "x86_64") && register_bytes::<S>() == 16 } {
+            unreachable!("`Level` never picks SSE");
+        } else {
+            self.kernel.run::<S>(Vectors { native_bf16: self.native_bf16, streaming: self.streaming, set: PhantomData });
+        }
+    }
+}
+
+pub(crate) const fn register_bytes<S: Simd>() -> usize {
+    size_of::<S::Register>()
+}

@@ -1,0 +1,149 @@
+//! Loading and launching kernels.
+
+use std::ffi::{CStr, c_void};
+
+use backfuse_core::{Error, Result};
+use cudarc::driver::{result, sys};
+use parking_lot::RwLock;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::{FaultSite, Gpu, Program, Stream, gpu::During};
+
+/// A one-dimensional launch: the other grid axes stop at 65535 blocks.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    /// Blocks in all. With none, nothing is launched.
+    pub blocks: usize,
+    /// Threads in a block.
+    pub threads: usize,
+    /// Dynamic shared memory per block, in bytes. The same for every launch of one kernel.
+    pub shared_memory: usize,
+}
+
+impl Grid {
+    /// A launch without dynamic shared memory.
+    pub fn new(blocks: usize, threads: usize) -> Grid {
+        Grid { blocks, threads, shared_memory: 0 }
+    }
+}
+
+/// A value that can be passed to a kernel. Rust's `usize` is `i64` in device code, and `bool` is `int`.
+pub trait Arg {
+    /// Appends the value's bytes, padded to whole words.
+    fn append(&self, words: &mut SmallVec<[u64; 64]>);
+}
+
+macro_rules! one_word {
+    ($($type:ty),*) => {$(
+        impl Arg for $type {
+            fn append(&self, words: &mut SmallVec<[u64; 64]>) {
+                words.push(*self as u64);
+            }
+        }
+    )*};
+}
+
+one_word!(u64, i64, usize, bool);
+
+impl Arg for f32 {
+    fn append(&self, words: &mut SmallVec<[u64; 64]>) {
+        words.push(self.to_bits().into());
+    }
+}
+
+/// A struct whose fields each start a new 8-byte word.
+impl<T: Arg, const N: usize> Arg for [T; N] {
+    fn append(&self, words: &mut SmallVec<[u64; 64]>) {
+        self.iter().for_each(|field| field.append(words));
+    }
+}
+
+/// As for arrays.
+impl<A: Arg, B: Arg> Arg for (A, B) {
+    fn append(&self, words: &mut SmallVec<[u64; 64]>) {
+        self.0.append(words);
+        self.1.append(words);
+    }
+}
+
+impl Arg for FaultSite {
+    fn append(&self, words: &mut SmallVec<[u64; 64]>) {
+        self.0.append(words);
+    }
+}
+
+/// The programs loaded on one card. They are never unloaded.
+#[derive(Default)]
+pub(crate) struct Functions(RwLock<FxHashMap<Program, Module>>);
+
+struct Module {
+    raw: sys::CUmodule,
+    entries: Vec<(&'static CStr, sys::CUfunction)>,
+}
+
+impl Gpu {
+    fn function(&self, program: &Program, entry: &'static CStr, shared_memory: usize) -> Result<sys::CUfunction> {
+        let loaded = self.functions.0.read().get(program).map(|module| {
+            (module.raw, module.entries.iter().find(|(name, _)| *name == entry).map(|&(_, function)| function))
+        });
+        let raw = match loaded {
+            Some((_, Some(function))) => return Ok(function),
+            Some((raw, None)) => raw,
+            None => {
+                let cubin = program.compile(self.specs().arch)?;
+                // SAFETY: the cubin is NVRTC's own output, or has passed the cache's check.
+                unsafe { result::module::load_data(cubin.as_ptr().cast()) }.during("cuModuleLoadData")?
+            }
+        };
+        // SAFETY: the module is never unloaded.
+        let function = unsafe {
+            let function = result::module::get_function(raw, entry.into()).during("cuModuleGetFunction")?;
+            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            sys::cuFuncSetAttribute(function, limit, shared_memory as i32).result().during("cuFuncSetAttribute")?;
+            function
+        };
+        let mut modules = self.functions.0.write();
+        modules.entry(program.clone()).or_insert(Module { raw, entries: Vec::new() }).entries.push((entry, function));
+        Ok(function)
+    }
+
+    /// How many blocks of a kernel the card runs at once.
+    pub fn resident_blocks(&self, program: &Program, entry: &'static CStr, threads: usize) -> Result<usize> {
+        self.bind()?;
+        let (function, mut blocks) = (self.function(program, entry, 0)?, 0);
+        // SAFETY: the function is loaded, and the call writes one integer.
+        unsafe { sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, function, threads as i32, 0) }
+            .result()
+            .during("cuOccupancyMaxActiveBlocksPerMultiprocessor")?;
+        Ok(blocks.max(1) as usize * self.specs().processors)
+    }
+}
+
+impl Stream {
+    /// Queues the kernel `entry`, compiling `program` on first use.
+    ///
+    /// # Safety
+    /// `args` must match the kernel's parameters, and the kernel must stay within the memory they point to.
+    pub unsafe fn launch(&self, program: &Program, entry: &'static CStr, grid: Grid, args: &[&dyn Arg]) -> Result<()> {
+        if grid.blocks == 0 {
+            return Ok(());
+        }
+        let too_many = |_| Error::argument("launch", "grid", format_args!("{} blocks", grid.blocks), "fewer than 2^31");
+        let blocks = i32::try_from(grid.blocks).map_err(too_many)? as u32;
+        tracing::Span::current().record("kernel", entry.to_str().unwrap_or_default());
+        self.gpu().bind()?;
+        let function = self.gpu().function(program, entry, grid.shared_memory)?;
+        let (mut words, mut starts) = (SmallVec::new(), SmallVec::<[usize; 24]>::new());
+        for arg in args {
+            starts.push(words.len());
+            arg.append(&mut words);
+        }
+        let first = words.as_mut_ptr();
+        let mut pointers: SmallVec<[*mut c_void; 24]> = starts.iter().map(|&at| first.wrapping_add(at).cast()).collect();
+        let (threads, shared) = (grid.threads as u32, grid.shared_memory as u32);
+        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
+        unsafe { result::launch_kernel(function, (blocks, 1, 1), (threads, 1, 1), shared, self.raw(), &mut pointers) }
+            .during("cuLaunchKernel")
+    }
+}

@@ -1,0 +1,25 @@
+//! The NVIDIA back end: memory, streams, run-time compilation, launches and cuBLASLt. It knows no op.
+//!
+//! The driver, NVRTC and cuBLASLt are loaded when first needed, so building needs no toolkit.
+
+mod blas;
+mod buffer;
+mod compile;
+mod fault;
+mod gpu;
+mod launch;
+mod libraries;
+mod stream;
+
+pub use blas::{Gemm, GemmOperand};
+pub use buffer::Buffer;
+pub use compile::{Program, Source};
+pub use fault::FaultSite;
+pub use gpu::{Gpu, Specs, device_count};
+pub use launch::{Arg, Grid};
+pub use stream::Stream;
+
+/// Elements of `dtype` in the widest access of at most 16 bytes that divides `width`.
+pub fn pack_len(dtype: backfuse_core::DType, width: usize) -> usize {
+    1 << (width | (16 / dtype.size())).trailing_zeros()
+}

@@ -1,0 +1,66 @@
+//! Finding NVIDIA's libraries.
+//!
+//! `cudarc` opens them by bare name and panics if that fails, so each is probed first. Opening one by its
+//! full path makes its bare name resolve too.
+
+use std::{env, path::PathBuf, process::Command};
+
+use backfuse_core::{Error, Result};
+use cudarc::{cublaslt, nvrtc};
+use once_cell::sync::OnceCell;
+
+/// Makes NVRTC callable.
+pub fn load_nvrtc() -> Result<()> {
+    static LOADED: OnceCell<()> = OnceCell::new();
+    let files = ["libnvrtc-builtins.so.1[23].*", "libnvrtc.so.1[23]"];
+    LOADED.get_or_try_init(|| load(&files, "nvidia-cuda-nvrtc", nvrtc::sys::is_culib_present)).copied()
+}
+
+/// Makes cuBLASLt callable.
+pub fn load_cublaslt() -> Result<()> {
+    static LOADED: OnceCell<()> = OnceCell::new();
+    LOADED.get_or_try_init(|| load(&["libcublasLt.so.1[23]"], "nvidia-cublas", cublaslt::sys::is_culib_present)).copied()
+}
+
+fn load(files: &[&str], package: &str, is_present: unsafe fn() -> bool) -> Result<()> {
+    // SAFETY: this runs the initialisers of NVIDIA's own library.
+    let present = || unsafe { is_present() };
+    let chosen = env::var_os("BACKFUSE_CUDA_LIBS").map(PathBuf::from);
+    let mut tried = Vec::new();
+    let mut open_in = |folder: PathBuf| {
+        let paths = files.iter().flat_map(|file| find(&folder, file));
+        // SAFETY: as above. The library stays loaded, since `cudarc` keeps its symbols for ever.
+        paths.for_each(|path| std::mem::forget(unsafe { libloading::Library::new(&path) }));
+        tried.push(folder);
+        present()
+    };
+    let fallbacks = toolkit_folders().chain(std::iter::once_with(pip_folders).flatten());
+    if chosen.is_some_and(&mut open_in) || present() || fallbacks.into_iter().any(&mut open_in) {
+        return Ok(());
+    }
+    let reason = format!(
+        "{} was not found on the library path or in {tried:?}; install the CUDA 12 or 13 toolkit, run \
+         `pip install {package}`, or set BACKFUSE_CUDA_LIBS to the folder that holds it",
+        files[files.len() - 1],
+    );
+    Err(Error::unavailable("cuda", reason))
+}
+
+fn toolkit_folders() -> impl Iterator<Item = PathBuf> {
+    let named = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    named.chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from)).map(|root| root.join("lib64"))
+}
+
+/// Where pip put NVIDIA's wheels for the `python3` on the path.
+fn pip_folders() -> Vec<PathBuf> {
+    // `-I` keeps Python from importing anything out of the working directory.
+    let script = "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep='\\n')";
+    let Ok(output) = Command::new("python3").args(["-I", "-c", script]).output() else { return Vec::new() };
+    let sites = String::from_utf8_lossy(&output.stdout);
+    sites.lines().flat_map(|site| find(site.as_ref(), "nvidia/*/lib")).collect()
+}
+
+fn find(folder: &std::path::Path, pattern: &str) -> Vec<PathBuf> {
+    let pattern = format!("{}/{pattern}", glob::Pattern::escape(&folder.to_string_lossy()));
+    glob::glob(&pattern).into_iter().flatten().flatten().collect()
+}

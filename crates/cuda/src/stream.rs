@@ -1,0 +1,118 @@
+//! Queues of device work, and copies between host and device.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use backfuse_core::Result;
+use cudarc::driver::{result, sys};
+
+use crate::{Gpu, gpu::During};
+
+/// A CUDA stream, ours or the caller's.
+pub struct Stream {
+    gpu: &'static Gpu,
+    raw: sys::CUstream,
+    /// Never reused, unlike `raw`, so the pool cannot mistake a new stream for a dead one.
+    id: u64,
+    owned: bool,
+}
+
+// SAFETY: any thread may queue work on a stream.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Sync for Stream {}
+
+impl Stream {
+    /// A new stream that does not wait for CUDA's legacy default stream.
+    pub fn new(gpu: &'static Gpu) -> Result<Arc<Stream>> {
+        gpu.bind()?;
+        let raw = result::stream::create(result::stream::StreamKind::NonBlocking).during("cuStreamCreate")?;
+        Ok(Stream::wrap(gpu, raw, true))
+    }
+
+    /// Queues work on someone else's stream.
+    ///
+    /// # Safety
+    /// `raw` must be a `CUstream` of this card's primary context that outlives the result and its buffers.
+    pub unsafe fn borrowed(gpu: &'static Gpu, raw: usize) -> Arc<Stream> {
+        Stream::wrap(gpu, raw as sys::CUstream, false)
+    }
+
+    fn wrap(gpu: &'static Gpu, raw: sys::CUstream, owned: bool) -> Arc<Stream> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Arc::new(Stream { gpu, raw, id: NEXT_ID.fetch_add(1, Ordering::Relaxed), owned })
+    }
+
+    /// The card that this stream runs on.
+    pub fn gpu(&self) -> &'static Gpu {
+        self.gpu
+    }
+
+    /// The `CUstream`.
+    pub fn raw(&self) -> sys::CUstream {
+        self.raw
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Waits for the queued work, and reports a bad index that a kernel met.
+    pub fn synchronize(&self) -> Result<()> {
+        self.take_fault()
+    }
+
+    /// Queues a copy from the host. The driver has read `bytes` by the time this returns.
+    ///
+    /// # Safety
+    /// `address` must have room for `bytes`, which must not be page-locked.
+    pub unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.gpu.bind()?;
+        // SAFETY: the caller's promise. The driver stages pageable memory before it returns.
+        unsafe { result::memcpy_htod_async(address, bytes, self.raw) }.during("cuMemcpyHtoDAsync")
+    }
+
+    /// Copies to the host once the queued work is done.
+    ///
+    /// # Safety
+    /// `address` must be readable for the length of `bytes`.
+    pub unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.gpu.bind()?;
+        // SAFETY: the caller's promise, and `bytes` stays borrowed until the copy is done.
+        unsafe {
+            result::memcpy_dtoh_async(bytes, address, self.raw).during("cuMemcpyDtoHAsync")?;
+            result::stream::synchronize(self.raw).during("cuStreamSynchronize")
+        }
+    }
+
+    /// # Safety
+    /// `address` must have room for `len` bytes.
+    pub(crate) unsafe fn fill(&self, address: u64, byte: u8, len: usize) -> Result<()> {
+        self.gpu.bind()?;
+        // SAFETY: the caller's promise.
+        unsafe { result::memset_d8_async(address, byte, len, self.raw) }.during("cuMemsetD8Async")
+    }
+
+    /// Holds back later work on this stream until what `other` has queued so far is done.
+    pub(crate) fn wait_for(&self, other: &Stream) -> Result<()> {
+        self.gpu.bind()?;
+        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate")?;
+        // SAFETY: both streams are alive, and the driver keeps a destroyed event until it has fired.
+        unsafe {
+            let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+            let waited = result::event::record(event, other.raw).and_then(|()| result::stream::wait_event(self.raw, event, flags));
+            waited.and(result::event::destroy(event)).during("cuStreamWaitEvent")
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if self.owned && self.gpu.bind().is_ok() {
+            // SAFETY: the stream is ours, and the driver finishes its queued work first.
+            let _ = unsafe { result::stream::destroy(self.raw) };
+        }
+    }
+}

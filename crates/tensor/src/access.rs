@@ -1,0 +1,166 @@
+//! How kernels reach a tensor's memory. Every way to write raises the version.
+
+use std::sync::{Arc, atomic::Ordering};
+
+use backfuse_core::{DType, Element, Error, Result};
+use backfuse_cpu::{Floats, FloatsMut, Matrix, MatrixMut};
+use backfuse_cuda::Stream;
+
+use crate::{Device, Tensor, storage::Memory};
+
+/// Shared access to a CPU tensor's memory, from its first element to its last.
+pub struct Reader<'a>(&'a Tensor);
+
+/// Exclusive access to a CPU tensor's memory, from its first element to its last.
+pub struct Writer<'a>(&'a Tensor);
+
+impl Tensor {
+    /// Fails if the tensor is not on the CPU, or while its memory is being written.
+    #[inline]
+    pub fn read(&self) -> Result<Reader<'_>> {
+        self.expect_device(Device::Cpu)?;
+        let add_reader = |readers| (readers >= 0).then_some(readers + 1);
+        self.storage.borrows.fetch_update(Ordering::Acquire, Ordering::Relaxed, add_reader).map_err(|_| Error::InUse)?;
+        Ok(Reader(self))
+    }
+
+    /// Fails if the tensor is not on the CPU, or while its memory is being read or written.
+    #[inline]
+    pub fn write(&self) -> Result<Writer<'_>> {
+        self.expect_device(Device::Cpu)?;
+        self.storage.borrows.compare_exchange(0, -1, Ordering::Acquire, Ordering::Relaxed).map_err(|_| Error::InUse)?;
+        self.mark_written();
+        Ok(Writer(self))
+    }
+
+    /// The first element's address, for a kernel on `stream` that reads it.
+    #[inline]
+    pub fn address(&self, stream: &Arc<Stream>) -> Result<u64> {
+        self.expect_device(Device::Cuda(stream.gpu().ordinal()))?;
+        let start = match &self.storage.memory {
+            Memory::Cuda(buffer) => buffer.address_on(stream)?,
+            _ => self.storage.address() as u64,
+        };
+        Ok(start + (self.layout.offset() * self.dtype.size()) as u64)
+    }
+
+    /// The first element's address, for a kernel on `stream` that writes it.
+    #[inline]
+    pub fn address_mut(&self, stream: &Arc<Stream>) -> Result<u64> {
+        self.mark_written();
+        self.address(stream)
+    }
+
+    /// A matrix with dense rows, as device code's `Rows<const T>`.
+    pub fn rows_arg(&self, stream: &Arc<Stream>) -> Result<(u64, usize)> {
+        Ok((self.address(stream)?, self.strides()[0]))
+    }
+
+    /// A matrix with dense rows, as device code's `Rows<T>`.
+    pub fn rows_arg_mut(&self, stream: &Arc<Stream>) -> Result<(u64, usize)> {
+        Ok((self.address_mut(stream)?, self.strides()[0]))
+    }
+
+    /// Four axes of which the last is dense, as device code's `Heads<const T>`.
+    pub fn heads_arg(&self, stream: &Arc<Stream>) -> Result<(u64, [usize; 3])> {
+        Ok((self.address(stream)?, std::array::from_fn(|axis| self.strides()[axis])))
+    }
+
+    /// Four axes of which the last is dense, as device code's `Heads<T>`.
+    pub fn heads_arg_mut(&self, stream: &Arc<Stream>) -> Result<(u64, [usize; 3])> {
+        self.mark_written();
+        self.heads_arg(stream)
+    }
+
+    #[inline]
+    fn expect_device(&self, device: Device) -> Result<()> {
+        if self.device() == device { Ok(()) } else { Err(Error::argument("access", "tensor", self.device(), device)) }
+    }
+
+    #[inline]
+    fn host_bytes(&self) -> *mut [u8] {
+        let (size, span) = (self.dtype.size(), self.layout.span());
+        let offset = if span == 0 { 0 } else { self.layout.offset() };
+        let first = std::ptr::with_exposed_provenance_mut(self.storage.address() + offset * size);
+        std::ptr::slice_from_raw_parts_mut(first, span * size)
+    }
+
+    /// Rows, columns and pitch of a matrix with dense rows.
+    fn matrix_sizes(&self) -> (usize, usize, usize) {
+        assert!(self.rank() == 2 && self.has_aligned_rows(1), "{self:?} is not a matrix with dense rows");
+        (self.shape()[0], self.shape()[1], if self.numel() == 0 { 0 } else { self.strides()[0] })
+    }
+}
+
+impl Reader<'_> {
+    /// The memory as bytes.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the layout lies within initialised host memory, and the borrow count keeps writers out.
+        unsafe { &*self.0.host_bytes() }
+    }
+
+    /// The memory of a float tensor.
+    #[inline]
+    pub fn floats(&self) -> Floats<'_> {
+        Floats::new(self.bytes(), self.0.dtype)
+    }
+
+    /// A float tensor with two axes, the last dense.
+    pub fn matrix(&self) -> Matrix<'_> {
+        let (rows, cols, pitch) = self.0.matrix_sizes();
+        Matrix { data: self.floats(), rows, cols, pitch }
+    }
+
+    /// The element at `offset` of an integer tensor.
+    #[inline]
+    pub fn index(&self, offset: usize) -> i64 {
+        match self.0.dtype {
+            DType::I32 => bytemuck::cast_slice::<_, i32>(self.bytes())[offset].into(),
+            _ => bytemuck::cast_slice(self.bytes())[offset],
+        }
+    }
+}
+
+impl Writer<'_> {
+    /// The memory as bytes.
+    #[inline]
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the layout lies within initialised host memory, and the borrow count keeps all others out.
+        unsafe { &mut *self.0.host_bytes() }
+    }
+
+    /// The memory as elements of the tensor's own type.
+    #[inline]
+    pub fn elements<T: Element>(&mut self) -> &mut [T] {
+        assert_eq!(T::DTYPE, self.0.dtype);
+        bytemuck::cast_slice_mut(self.bytes())
+    }
+
+    /// The memory of a float tensor.
+    #[inline]
+    pub fn floats(&mut self) -> FloatsMut<'_> {
+        let dtype = self.0.dtype;
+        FloatsMut::new(self.bytes(), dtype)
+    }
+
+    /// A float tensor with two axes, the last dense.
+    pub fn matrix(&mut self) -> MatrixMut<'_> {
+        let (rows, cols, pitch) = self.0.matrix_sizes();
+        MatrixMut::new(self.floats(), rows, cols, pitch)
+    }
+}
+
+impl Drop for Reader<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.storage.borrows.fetch_sub(1, Ordering::Release);
+    }
+}
+
+impl Drop for Writer<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.storage.borrows.store(0, Ordering::Release);
+    }
+}

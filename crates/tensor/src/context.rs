@@ -1,0 +1,140 @@
+//! The stream and the allocator that an op uses.
+
+use std::{cell::RefCell, sync::Arc};
+
+use backfuse_core::{DType, Error, Layout, Result};
+use backfuse_cpu::simd::Level;
+use backfuse_cuda::{Gpu, Stream};
+
+use crate::{
+    Device, ForeignMemory, Tensor,
+    storage::{Memory, Storage},
+};
+
+/// What an op dispatches on.
+#[derive(Clone)]
+pub enum Backend {
+    /// The host's processors.
+    Cpu,
+    /// A stream of an NVIDIA card.
+    Cuda(Arc<Stream>),
+}
+
+/// A source of outputs and scratch other than backfuse's pools, such as PyTorch's allocator.
+pub trait Allocator: Send + Sync {
+    /// At least `bytes` that nothing else uses, aligned to 64 bytes on the CPU and 256 on an accelerator.
+    fn allocate(&self, device: Device, bytes: usize) -> Result<ForeignMemory>;
+}
+
+/// Where an op runs, and where its outputs and scratch come from.
+#[derive(Clone)]
+pub struct Context {
+    backend: Backend,
+    allocator: Option<Arc<dyn Allocator>>,
+}
+
+thread_local! {
+    static SCOPES: RefCell<Vec<Context>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Context {
+    /// A context on this back end that allocates from backfuse's pool.
+    pub fn new(backend: Backend) -> Context {
+        Context { backend, allocator: None }
+    }
+
+    /// The innermost [`Context::scope`] for `device` on this thread, or else the device's default stream and pool.
+    #[inline]
+    pub fn current(device: Device) -> Result<Context> {
+        let scoped = SCOPES.with_borrow(|scopes| scopes.iter().rfind(|scope| scope.device() == device).cloned());
+        Ok(match (scoped, device) {
+            (Some(context), _) => context,
+            (None, Device::Cpu) => Level::check().map(|()| Context::new(Backend::Cpu))?,
+            (None, Device::Cuda(ordinal)) => Context::new(Backend::Cuda(Gpu::get(ordinal)?.default_stream()?.clone())),
+        })
+    }
+
+    /// A context with a stream of its own. Tensors may pass freely between streams.
+    pub fn with_new_stream(device: Device) -> Result<Context> {
+        Ok(Context::new(match device {
+            Device::Cpu => Backend::Cpu,
+            Device::Cuda(ordinal) => Backend::Cuda(Stream::new(Gpu::get(ordinal)?)?),
+        }))
+    }
+
+    /// Takes outputs and scratch from `allocator`.
+    pub fn with_allocator(self, allocator: Arc<dyn Allocator>) -> Context {
+        Context { allocator: Some(allocator), ..self }
+    }
+
+    /// Makes this the [`Context::current`] for its device while `body` runs.
+    pub fn scope<T>(&self, body: impl FnOnce() -> T) -> T {
+        struct Leave;
+        impl Drop for Leave {
+            fn drop(&mut self) {
+                SCOPES.with_borrow_mut(Vec::pop);
+            }
+        }
+        SCOPES.with_borrow_mut(|scopes| scopes.push(self.clone()));
+        let _leave = Leave;
+        body()
+    }
+
+    /// What to dispatch on.
+    #[inline]
+    pub fn backend(&self) -> &Backend {
+        &self.backend
+    }
+
+    /// The device that ops run on.
+    #[inline]
+    pub fn device(&self) -> Device {
+        match &self.backend {
+            Backend::Cpu => Device::Cpu,
+            Backend::Cuda(stream) => Device::Cuda(stream.gpu().ordinal()),
+        }
+    }
+
+    /// Waits for queued work, and reports a bad index that a kernel met.
+    pub fn synchronize(&self) -> Result<()> {
+        match &self.backend {
+            Backend::Cpu => Ok(()),
+            Backend::Cuda(stream) => stream.synchronize(),
+        }
+    }
+
+    /// A contiguous tensor of unspecified content.
+    #[inline]
+    pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let layout = Layout::contiguous(shape)?;
+        let bytes = layout.numel() * dtype.size();
+        let memory = match (&self.allocator, &self.backend) {
+            (Some(allocator), _) => Memory::Foreign(self.allocate_from(allocator.as_ref(), bytes)?),
+            (None, Backend::Cpu) => Memory::Cpu(backfuse_cpu::Buffer::new(bytes)?),
+            (None, Backend::Cuda(stream)) => Memory::Cuda(backfuse_cuda::Buffer::new(stream, bytes)?),
+        };
+        Ok(Tensor { storage: Arc::new(Storage::new(memory, self.device(), bytes)), layout, dtype })
+    }
+
+    /// A contiguous tensor of unspecified content, with the shape and dtype of `model`.
+    #[inline]
+    pub fn empty_like(&self, model: &Tensor) -> Result<Tensor> {
+        self.empty(model.shape(), model.dtype())
+    }
+
+    /// As [`Context::empty_like`], if the tensor is `wanted`.
+    pub fn empty_like_if(&self, wanted: bool, model: &Tensor) -> Result<Option<Tensor>> {
+        wanted.then(|| self.empty_like(model)).transpose()
+    }
+
+    fn allocate_from(&self, allocator: &dyn Allocator, bytes: usize) -> Result<ForeignMemory> {
+        let (device, memory) = (self.device(), allocator.allocate(self.device(), bytes.max(1))?);
+        let alignment = if device == Device::Cpu { 64 } else { 256 };
+        if memory.device != device || memory.bytes < bytes || !memory.address.is_multiple_of(alignment) {
+            let got = format_args!("{} bytes at {:#x} on {}", memory.bytes, memory.address, memory.device);
+            let expected = format_args!("{bytes} bytes aligned to {alignment} on {device}");
+            return Err(Error::argument("allocate", "memory", got, expected));
+        }
+        Ok(memory)
+    }
+}

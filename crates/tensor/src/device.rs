@@ -1,0 +1,92 @@
+//! Naming and choosing devices.
+
+use std::{fmt, str::FromStr};
+
+use backfuse_core::{Error, Result, pool::Usage};
+use backfuse_cpu::simd::Level;
+use backfuse_cuda::Gpu;
+
+/// Where a tensor lives and its ops run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// The host's processors.
+    Cpu,
+    /// The NVIDIA card with this number.
+    Cuda(usize),
+}
+
+impl Device {
+    /// The device that `BACKFUSE_DEVICE` names, or else the first accelerator, or else the CPU.
+    /// An accelerator that is present but unusable is an error, never a quiet run on the CPU.
+    pub fn auto() -> Result<Device> {
+        let (device, reason) = match std::env::var_os("BACKFUSE_DEVICE") {
+            Some(name) => (name.to_string_lossy().parse()?, "BACKFUSE_DEVICE names it"),
+            None if backfuse_cuda::device_count()? > 0 => (Device::Cuda(0), "it is the first accelerator"),
+            None => (Device::Cpu, "no accelerator was found"),
+        };
+        let description = device.describe()?;
+        tracing::info!(%device, description, reason, "chose a device");
+        Ok(device)
+    }
+
+    /// Every device of this machine, the CPU first.
+    pub fn all() -> Result<Vec<Device>> {
+        Ok(std::iter::once(Device::Cpu).chain((0..backfuse_cuda::device_count()?).map(Device::Cuda)).collect())
+    }
+
+    /// What the hardware is, or why it cannot be used.
+    pub fn describe(self) -> Result<String> {
+        Ok(match self {
+            Device::Cpu => {
+                Level::check()?;
+                format!("{}, {} threads", Level::current().name(), backfuse_cpu::parallel::workers(usize::MAX))
+            }
+            Device::Cuda(ordinal) => {
+                let gpu = Gpu::get(ordinal)?;
+                format!("{}, sm_{}", gpu.name(), gpu.specs().arch)
+            }
+        })
+    }
+
+    /// Bytes that tensors hold in this device's pool.
+    pub fn memory(self) -> Result<Usage> {
+        Ok(match self {
+            Device::Cpu => backfuse_cpu::usage(),
+            Device::Cuda(ordinal) => Gpu::get(ordinal)?.usage(),
+        })
+    }
+
+    /// Returns the memory that the pool keeps for reuse to the system.
+    pub fn release_idle_memory(self) -> Result<()> {
+        match self {
+            Device::Cpu => backfuse_cpu::release_idle(),
+            Device::Cuda(ordinal) => Gpu::get(ordinal)?.release_idle(),
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Device::Cpu => f.pad("cpu"),
+            Device::Cuda(ordinal) => f.pad(&format!("cuda:{ordinal}")),
+        }
+    }
+}
+
+/// Parses `cpu`, `cuda` or `cuda:N`.
+impl FromStr for Device {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Device> {
+        let (kind, ordinal) = name.split_once(':').unwrap_or((name, "0"));
+        match (kind, ordinal.parse()) {
+            ("cpu", Ok(0)) => Ok(Device::Cpu),
+            ("cuda", Ok(ordinal)) => Ok(Device::Cuda(ordinal)),
+            ("ascend", Ok(_)) => Err(Error::unavailable(name, "this version has no Ascend back end")),
+            _ => Err(Error::argument("parse", "device", name, "cpu, cuda or cuda:N")),
+        }
+    }
+}

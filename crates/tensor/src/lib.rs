@@ -1,0 +1,21 @@
+//! Tensors, devices, and the context that ops run in. Nothing here computes or knows of graphs.
+
+mod access;
+mod check;
+mod context;
+mod device;
+mod saved;
+mod scalar;
+mod storage;
+mod tensor;
+mod transfer;
+
+pub use access::{Reader, Writer};
+pub use backfuse_core::{DType, Dims, Element, Error, Layout, Real, Result, Walk};
+pub use check::Check;
+pub use context::{Allocator, Backend, Context};
+pub use device::Device;
+pub use saved::SavedTensor;
+pub use scalar::Scalar;
+pub use storage::ForeignMemory;
+pub use tensor::Tensor;
