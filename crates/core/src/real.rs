@@ -58,9 +58,21 @@ impl Real {
         Real::computed(value, (self.error / value).min(self.error.sqrt()) + UNIT * value)
     }
 
-    /// The sum of the products of matching elements.
+    /// A sum that kernels take term by term. Like terms then round the same way again and again, so each
+    /// partial sum's rounding counts in full.
+    pub fn sum_in_order(terms: impl IntoIterator<Item = Real>) -> Real {
+        let (mut partial, mut roundings) = (0.0, 0.0);
+        let note = |term: &Real| {
+            partial += term.value;
+            roundings += UNIT * partial.abs();
+        };
+        let total: Real = terms.into_iter().inspect(note).sum();
+        Real { error: total.error + roundings, ..total }
+    }
+
+    /// The products of matching elements, summed in order as a matrix product does.
     pub fn dot<'a>(first: impl IntoIterator<Item = &'a Real>, second: impl IntoIterator<Item = &'a Real>) -> Real {
-        first.into_iter().zip(second).map(|(&a, &b)| a * b).sum()
+        Real::sum_in_order(first.into_iter().zip(second).map(|(&a, &b)| a * b))
     }
 
     /// Adds the rounding of an f32 result, which hardware may flush to zero when it is subnormal.
@@ -116,7 +128,7 @@ impl Div for Real {
 }
 
 impl Sum for Real {
-    /// Allows any order of addition: the roundings of n terms grow as √n.
+    /// A sum that kernels spread over lanes and threads, where the roundings of n terms grow as √n.
     fn sum<I: Iterator<Item = Real>>(terms: I) -> Real {
         let (mut total, mut magnitude, mut count) = (Real::default(), 0.0, 0.0f64);
         for term in terms {

@@ -102,6 +102,13 @@ impl<'a> FloatsMut<'a> {
         FloatsMut::new(&mut self.bytes[range.start << shift..range.end << shift], self.dtype)
     }
 
+    /// The elements before `index`, and the rest.
+    #[inline]
+    pub fn split_at(self, index: usize) -> (Self, Self) {
+        let (first, rest) = self.bytes.split_at_mut(index << shift(self.dtype));
+        (FloatsMut::new(first, self.dtype), FloatsMut::new(rest, self.dtype))
+    }
+
     /// Pieces of `len` elements; the last may be shorter.
     #[inline]
     pub fn chunks(self, len: usize) -> impl ExactSizeIterator<Item = FloatsMut<'a>> {

@@ -9,4 +9,4 @@ pub mod simd;
 
 pub use buffer::{Buffer, release_idle, usage};
 pub use floats::{Floats, FloatsMut};
-pub use matrix::{Matrix, MatrixMut};
+pub use matrix::{Matrix, MatrixMut, convert};

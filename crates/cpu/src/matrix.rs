@@ -4,7 +4,7 @@ use std::{marker::PhantomData, ops::Range};
 
 use backfuse_core::DType;
 
-use crate::{Floats, FloatsMut};
+use crate::{Floats, FloatsMut, simd::{self, Kernel, Simd, Stores, Vectors}};
 
 /// A shared matrix whose rows are dense.
 #[derive(Clone, Copy)]
@@ -113,4 +113,18 @@ impl<'a> MatrixMut<'a> {
         let start = self.start.wrapping_add((rows.start * self.pitch + cols.start) * self.dtype.size());
         MatrixMut { start, rows: rows.len(), cols: cols.len(), ..*self }
     }
+}
+
+/// Rounds a matrix, times `factor`, into one of the same size.
+pub fn convert(input: Matrix<'_>, factor: f32, out: MatrixMut<'_>) {
+    struct Convert<'a>(Matrix<'a>, f32, MatrixMut<'a>);
+    impl Kernel for Convert<'_> {
+        #[inline(always)]
+        fn run<S: Simd>(mut self, vectors: Vectors<S>) {
+            for row in 0..self.2.rows() {
+                vectors.convert(self.0.row(row), self.1, &mut self.2.row(row));
+            }
+        }
+    }
+    simd::run(Stores::Cached, Convert(input, factor, out));
 }

@@ -2,13 +2,25 @@
 //!
 //! A task's result must not depend on which thread runs it or on how many there are.
 
-use parking_lot::Mutex;
+use std::{
+    any::Any,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Mutex, RwLock};
+
+const LONGEST_SPIN: Duration = Duration::from_micros(200);
 
 /// Below this many elements' worth of work, waking a thread costs more than it saves.
 const SMALLEST_SHARE: usize = 1 << 16;
 
 /// The elements in one task: enough to hide the queue's lock, few enough to balance the threads.
 pub const TASK_ELEMENTS: usize = 1 << 16;
+
+/// In f32 elements.
+const CACHE_LINE: usize = 16;
 
 /// How many threads are worth using for a job that costs as much as touching `elements`.
 #[inline]
@@ -42,24 +54,64 @@ pub fn for_each_with_scratch<T>(
     if workers <= 1 {
         return tasks.for_each(|task| run(scratch, task));
     }
-    let queue = Mutex::new(tasks);
+    let share = scratch.len() / workers;
+    let (queue, shares) = (Mutex::new(tasks), Mutex::new(scratch));
     let next = || queue.lock().next();
-    spread(workers, scratch, &|scratch| {
+    launch(workers - 1, &|| {
+        let scratch = shares.lock().split_off_mut(..share).expect("a share for each worker");
         while let Some(task) = next() {
             run(scratch, task);
         }
     });
 }
 
-fn spread(workers: usize, scratch: &mut [f32], work: &(dyn Fn(&mut [f32]) + Sync)) {
-    let share = scratch.len() / workers;
-    rayon::in_place_scope(|scope| {
-        let mut rest = scratch;
-        for _ in 1..workers {
-            let (own, others) = rest.split_at_mut(share);
-            rest = others;
-            scope.spawn(move |_| work(own));
+/// Runs `work` here, and on those of `helpers` threads that wake before it ends here.
+///
+/// A rayon scope would wait for sleeping helpers to wake. It would also run unrelated jobs meanwhile, which
+/// would inherit this thread's locks and its `no_grad`.
+fn launch(helpers: usize, work: &(dyn Fn() + Sync)) {
+    struct Offer {
+        work: RwLock<Option<&'static (dyn Fn() + Sync)>>,
+        panic: Mutex<Option<Box<dyn Any + Send>>>,
+    }
+    // SAFETY: helpers use `work` only under the read lock, and it is withdrawn under the write lock
+    // before this function returns or unwinds.
+    let lent = unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(work) };
+    let offer = Arc::new(Offer { work: RwLock::new(Some(lent)), panic: Mutex::new(None) });
+    let own = catch_unwind(AssertUnwindSafe(|| {
+        for offer in std::iter::repeat_n(offer.clone(), helpers) {
+            rayon::spawn(move || {
+                if let Some(work) = &*offer.work.read()
+                    && let Err(panic) = catch_unwind(AssertUnwindSafe(work))
+                {
+                    *offer.panic.lock() = Some(panic);
+                }
+            });
         }
-        work(rest);
-    });
+        work();
+    }));
+    // The last task usually ends sooner than a sleeping thread could be woken.
+    let started = Instant::now();
+    while offer.work.is_locked() && started.elapsed() < LONGEST_SPIN {
+        std::hint::spin_loop();
+    }
+    *offer.work.write() = None;
+    if let Some(panic) = own.err().or(offer.panic.lock().take()) {
+        resume_unwind(panic);
+    }
+}
+
+/// The scratch that [`carve`] needs for parts of these lengths.
+pub fn scratch_len(lens: &[usize]) -> usize {
+    lens.iter().map(|len| len.next_multiple_of(CACHE_LINE)).sum()
+}
+
+/// Cuts a thread's scratch into parts that each start a cache line.
+pub fn carve<const N: usize>(mut scratch: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {
+    lens.map(|len| scratch.split_off_mut(..len.next_multiple_of(CACHE_LINE)).expect("scratch of `scratch_len`"))
+}
+
+/// Follows `tasks` if there are any, and is `None` for ever if not. For zipping outputs that may be unwanted.
+pub fn if_wanted<T>(mut tasks: Option<impl Iterator<Item = T>>) -> impl Iterator<Item = Option<T>> {
+    std::iter::from_fn(move || Some(tasks.as_mut().and_then(Iterator::next)))
 }

@@ -79,7 +79,7 @@ impl Program {
         libraries::load_nvrtc()?;
         // The `a` target unlocks Hopper's `wgmma`.
         let target = format!("--gpu-architecture=sm_{arch}{}", if arch == 90 { "a" } else { "" });
-        let (text, options) = (self.text(), [target.as_str(), "--std=c++17", "--generate-line-info"]);
+        let (text, options) = (self.text(), [target.as_str(), "--std=c++17", "--device-as-default-execution-space"]);
         let key = xxh3_128(format!("{:?} {options:?} {text}", nvrtc_version()?).as_bytes());
         let path = cache_folder().map(|folder| folder.join(format!("{key:032x}.cubin")));
         if let Some(cubin) = path.as_deref().and_then(read_cached) {

@@ -23,13 +23,17 @@ pub struct Specs {
     pub processors: usize,
     /// The most shared memory that one block can have, in bytes.
     pub shared_memory: usize,
+    /// Whether blocks may form clusters.
+    pub clusters: bool,
+    /// Whether Hopper's warpgroup matrix instructions may be used.
+    pub wgmma: bool,
 }
 
 impl Specs {
-    /// An A100, for plans made without a card.
-    pub const A100: Specs = Specs { arch: 80, processors: 108, shared_memory: 163 << 10 };
+    /// The least that any supported card offers.
+    pub const PORTABLE: Specs = Specs { arch: OLDEST_ARCH, processors: 1, shared_memory: 99 << 10, clusters: false, wgmma: false };
     /// An H100, for plans made without a card.
-    pub const H100: Specs = Specs { arch: 90, processors: 132, shared_memory: 227 << 10 };
+    pub const H100: Specs = Specs { arch: 90, processors: 132, shared_memory: 227 << 10, clusters: true, wgmma: true };
 }
 
 /// A card, opened once for the life of the process. It uses the primary context, as PyTorch does.
@@ -83,11 +87,17 @@ impl Gpu {
         // SAFETY: `device` came from the driver.
         let attribute = |which| unsafe { result::device::get_attribute(device, which) }.during("cuDeviceGetAttribute");
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let specs = Specs {
-            arch: (major * 10 + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32,
+        let arch = (major * 10 + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32;
+        let mut specs = Specs {
+            arch,
+            clusters: arch >= 90,
+            wgmma: arch == 90,
             processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             shared_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
         };
+        if std::env::var_os("BACKFUSE_CUDA_PORTABLE").is_some_and(|value| value == "1") {
+            specs = Specs { arch, processors: specs.processors, ..Specs::PORTABLE };
+        }
         let name = result::device::get_name(device).during("cuDeviceGetName")?;
         if specs.arch < OLDEST_ARCH {
             let reason = format_args!("{name} is sm_{}, and sm_{OLDEST_ARCH} or later is needed", specs.arch);

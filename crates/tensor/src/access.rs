@@ -61,6 +61,11 @@ impl Tensor {
         Ok((self.address_mut(stream)?, self.strides()[0]))
     }
 
+    /// As [`Tensor::rows_arg_mut`], or null for an output that nobody wants.
+    pub fn optional_rows_arg_mut(tensor: Option<&Tensor>, stream: &Arc<Stream>) -> Result<(u64, usize)> {
+        tensor.map_or(Ok((0, 0)), |tensor| tensor.rows_arg_mut(stream))
+    }
+
     /// Four axes of which the last is dense, as device code's `Heads<const T>`.
     pub fn heads_arg(&self, stream: &Arc<Stream>) -> Result<(u64, [usize; 3])> {
         Ok((self.address(stream)?, std::array::from_fn(|axis| self.strides()[axis])))
@@ -93,6 +98,13 @@ impl Tensor {
 }
 
 impl Reader<'_> {
+    /// The memory as elements of the tensor's own type.
+    #[inline]
+    pub fn elements<T: Element>(&self) -> &[T] {
+        assert_eq!(T::DTYPE, self.0.dtype);
+        bytemuck::cast_slice(self.bytes())
+    }
+
     /// The memory as bytes.
     #[inline]
     pub fn bytes(&self) -> &[u8] {

@@ -95,6 +95,15 @@ impl Context {
         }
     }
 
+    /// The elements that this device's row-wise kernels move at once along `tensor`'s last axis. Rows
+    /// must start at a multiple of it.
+    pub fn pack_len(&self, tensor: &Tensor) -> usize {
+        match &self.backend {
+            Backend::Cpu => 1,
+            Backend::Cuda(_) => backfuse_cuda::pack_len(tensor.dtype(), tensor.shape().last().map_or(1, |&width| width)),
+        }
+    }
+
     /// Waits for queued work, and reports a bad index that a kernel met.
     pub fn synchronize(&self) -> Result<()> {
         match &self.backend {

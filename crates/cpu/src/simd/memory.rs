@@ -58,15 +58,29 @@ impl<S: Simd> Vectors<S> {
     /// on its address, so sums that must repeat bit for bit use `blocks`.
     #[inline(always)]
     pub fn output_blocks(self, out: &mut FloatsMut<'_>, mut body: impl FnMut(Block<S>, &mut FloatsMut<'_>)) {
-        let row = out.read();
-        let (len, address) = (row.count(), row.bytes().as_ptr().addr());
-        let head = if self.streaming { address.wrapping_neg() % register_bytes::<S>() / row.dtype().size() } else { 0 };
         self.blocks_after(
-            head.min(len),
-            len,
+            self.unaligned_head(out.read()),
+            out.read().count(),
             #[inline(always)]
             |block| body(block, out),
         );
+    }
+
+    /// `out = input * factor`, through [`Block::emit`].
+    #[inline(always)]
+    pub fn convert(self, input: Floats<'_>, factor: f32, out: &mut FloatsMut<'_>) {
+        self.output_blocks(
+            out,
+            #[inline(always)]
+            |block, out| block.emit(out, block.load(input) * factor),
+        );
+    }
+
+    /// The elements of `out` before the first address that can be streamed to.
+    #[inline(always)]
+    pub fn unaligned_head(self, out: Floats<'_>) -> usize {
+        let bytes = if self.streaming { out.bytes().as_ptr().addr().wrapping_neg() % register_bytes::<S>() } else { 0 };
+        if out.dtype() == DType::F32 { bytes / 4 } else { bytes / 2 }
     }
 
     /// The whole block at `start`.
@@ -75,10 +89,11 @@ impl<S: Simd> Vectors<S> {
         Block { start, len: Self::LANES, vectors: self }
     }
 
-    /// Shaped so that `body` is inlined twice: for whole blocks, and for the ragged ends.
+    /// As [`Vectors::blocks`], with a first block of `head` positions, fewer than the lanes.
     #[inline(always)]
-    fn blocks_after(self, head: usize, len: usize, mut body: impl FnMut(Block<S>)) {
-        let (mut start, mut ragged) = (0, head);
+    pub fn blocks_after(self, head: usize, len: usize, mut body: impl FnMut(Block<S>)) {
+        // Shaped so that `body` is inlined twice: for whole blocks, and for the ragged ends.
+        let (mut start, mut ragged) = (0, head.min(len));
         loop {
             if ragged > 0 {
                 body(Block { start, len: ragged % Self::LANES, vectors: self });

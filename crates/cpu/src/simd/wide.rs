@@ -97,6 +97,15 @@ impl<S: Simd> Wide<S> {
         ])
     }
 
+    /// `then` in the lanes where `self == other`, and `otherwise` in the rest.
+    #[inline(always)]
+    pub fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
+        Wide([
+            self.0[0].eq(other.0[0]).select(then.0[0], otherwise.0[0]),
+            self.0[1].eq(other.0[1]).select(then.0[1], otherwise.0[1]),
+        ])
+    }
+
     /// The square root of each lane.
     #[inline(always)]
     pub fn sqrt(self) -> Self {

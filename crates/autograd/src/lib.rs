@@ -1,0 +1,18 @@
+//! The autograd engine, and one short file for each op that puts it in the graph.
+
+mod adamw;
+mod engine;
+mod graph;
+mod leaf;
+mod mode;
+mod ops;
+mod record;
+mod var;
+
+pub use adamw::AdamW;
+pub use engine::BackwardOptions;
+pub use graph::{Gradient, live_nodes};
+pub use mode::{enable_grad, no_grad};
+pub use ops::*;
+pub use record::{SavedState, apply, apply_many, apply_without_backward};
+pub use var::Var;

@@ -1,0 +1,31 @@
+use backfuse_matmul::{Options, Saved, backward, forward};
+use backfuse_tensor::{Error, Result};
+
+use crate::{Var, apply};
+
+super::saved_state!(Saved);
+
+impl Var {
+    /// `self [.., M, K] · other [.., K, N]`, with broadcast batch axes.
+    pub fn matmul(&self, other: &Var) -> Result<Var> {
+        self.matmul_with(other, Options::default())
+    }
+
+    /// [`Var::matmul`] with options.
+    pub fn matmul_with(&self, other: &Var, options: Options) -> Result<Var> {
+        apply(
+            "matmul",
+            [self, other],
+            |ctx, [a, b], needs| forward(ctx, a, b, options, needs),
+            |ctx, saved, upstream, _| backward(ctx, saved, upstream),
+        )
+    }
+
+    /// `self [.., in] · weight [out, in]ᵀ`: a linear layer without a bias.
+    pub fn linear(&self, weight: &Var) -> Result<Var> {
+        match weight.shape() {
+            [_, inputs] if self.shape().last() == Some(inputs) => self.matmul(&weight.transpose(0, 1)?),
+            shape => Err(Error::shape("linear", "weight", shape, format_args!("[out, in] for an input of shape {:?}", self.shape()))),
+        }
+    }
+}

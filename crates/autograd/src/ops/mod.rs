@@ -1,0 +1,31 @@
+//! The built-in ops.
+
+mod elementwise;
+mod embed;
+mod matmul;
+mod norm;
+mod rope;
+mod sdpa;
+mod swiglu;
+mod views;
+mod xent;
+
+pub use embed::embedding;
+pub use norm::rms_norm;
+pub use rope::rope;
+pub use sdpa::sdpa;
+pub use swiglu::{swiglu, swiglu_packed};
+pub use xent::cross_entropy;
+
+/// An op crate's `Saved` owns its check, which names the op itself.
+macro_rules! saved_state {
+    ($saved:ty) => {
+        impl crate::SavedState for $saved {
+            fn check(&self, _: &'static str) -> backfuse_tensor::Result<()> {
+                <$saved>::check(self)
+            }
+        }
+    };
+}
+
+use saved_state;

@@ -1,0 +1,53 @@
+use backfuse_elementwise::{accumulate, contiguous, reshape};
+use backfuse_tensor::{Dims, Result};
+
+use super::elementwise::unbroadcast;
+use crate::{Gradient, Var};
+
+impl Var {
+    /// The same elements, in row-major order, under another shape. Copies only if no view can do it.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Var> {
+        let original = Dims::from_slice(self.shape());
+        self.linear_map("reshape", |ctx, x| reshape(ctx, x, shape), move |ctx, upstream| reshape(ctx, upstream, &original))
+    }
+
+    /// The same values in row-major order with no gaps.
+    pub fn contiguous(&self) -> Result<Var> {
+        self.linear_map("contiguous", contiguous, |_, upstream| Ok(upstream.clone()))
+    }
+
+    /// Swaps two axes.
+    pub fn transpose(&self, first: usize, second: usize) -> Result<Var> {
+        self.linear_map("transpose", |_, x| x.transpose(first, second), move |_, upstream| upstream.transpose(first, second))
+    }
+
+    /// Axis `i` of the result is axis `order[i]` of `self`.
+    pub fn permute(&self, order: &[usize]) -> Result<Var> {
+        let mut inverse: Dims = (0..order.len()).collect();
+        inverse.sort_by_key(|&axis| order[axis]);
+        self.linear_map("permute", |_, x| x.permute(order), move |_, upstream| upstream.permute(&inverse))
+    }
+
+    /// Repeats axes of length 1, and adds leading axes, to reach `shape`.
+    pub fn broadcast_to(&self, shape: &[usize]) -> Result<Var> {
+        let original = Dims::from_slice(self.shape());
+        self.linear_map("broadcast", |_, x| x.broadcast_to(shape), move |ctx, upstream| unbroadcast(ctx, upstream, &original))
+    }
+
+    /// `len` positions of `axis`, from `start`.
+    pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Result<Var> {
+        self.slice(axis, start, len, 1)
+    }
+
+    /// `len` positions of `axis`: `start`, `start + step` and so on.
+    pub fn slice(&self, axis: usize, start: usize, len: usize, step: usize) -> Result<Var> {
+        self.linear_map(
+            "slice",
+            |_, x| x.slice(axis, start, len, step),
+            move |_, upstream| {
+                let upstream = upstream.clone();
+                Ok(Gradient::AddInto(Box::new(move |ctx, total| accumulate(ctx, &total.slice(axis, start, len, step)?, &upstream))))
+            },
+        )
+    }
+}

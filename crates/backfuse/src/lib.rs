@@ -1,0 +1,26 @@
+#![doc = include_str!("../README.md")]
+
+pub use backfuse_autograd::*;
+pub use backfuse_matmul::Options as MatmulOptions;
+pub use backfuse_norm::Options as NormOptions;
+pub use backfuse_optim::Options as AdamWOptions;
+pub use backfuse_rope::Tables as RopeTables;
+pub use backfuse_sdpa::{Causal, Options as SdpaOptions};
+pub use backfuse_tensor::{
+    Allocator, Backend, Context, DType, Device, Element, Error, ForeignMemory, Layout, Result, SavedTensor, Scalar, Tensor,
+};
+pub use backfuse_xent::{Options as XentOptions, Reduction};
+pub use half::{bf16, f16};
+
+/// The ops on plain [`Tensor`]s. They know nothing of graphs, and each is also a crate of its own.
+pub mod ops {
+    pub use backfuse_elementwise as elementwise;
+    pub use backfuse_embed_grad_add as embed_grad_add;
+    pub use backfuse_matmul as matmul;
+    pub use backfuse_norm as norm;
+    pub use backfuse_optim as optim;
+    pub use backfuse_rope as rope;
+    pub use backfuse_sdpa as sdpa;
+    pub use backfuse_swiglu as swiglu;
+    pub use backfuse_xent as xent;
+}

@@ -1,0 +1,128 @@
+use std::ops::Range;
+
+use backfuse_cpu::{
+    Floats, FloatsMut,
+    parallel::{self, TASK_ELEMENTS},
+    simd::{self, Block, Kernel, Simd, Stores, Vectors, Wide},
+};
+use backfuse_tensor::{Reader, Result, Tensor, Walk};
+
+use super::{Formula, Map, When};
+
+pub(super) fn run(map: Map<'_>, walk: &Walk<3>) -> Result<()> {
+    let [a, b] = map.operands;
+    let (a, b) = (a.map(Tensor::read).transpose()?, b.map(Tensor::read).transpose()?);
+    let mut out = map.out.write()?;
+    if map.when == When::UnlessOne && b.as_ref().is_some_and(|b| b.floats().get(0) == 1.0) {
+        return Ok(());
+    }
+    let (count, size) = (walk.count(), map.out.dtype().size());
+    let copies_bits = map.formula == Formula::Copy && map.operands[0].is_some_and(|a| a.dtype() == map.out.dtype());
+    let updates = map.formula != Formula::Constant && a.is_none();
+    let stores = if updates { Stores::Cached } else { Stores::for_output(count * size) };
+
+    // The walk follows `out`'s addresses, so each range of elements owns a range of its memory.
+    let (mut rest, mut base) = (out.bytes(), 0);
+    let tasks = (0..count).step_by(TASK_ELEMENTS).map(|start| {
+        let elements = start..count.min(start + TASK_ELEMENTS);
+        let next = (elements.end < count).then(|| walk.runs(elements.end..count).next()).flatten();
+        let len = next.map_or(rest.len(), |([next, ..], _)| (next - base) * size);
+        let task = (elements, base, rest.split_off_mut(..len).unwrap_or_default());
+        base += len / size;
+        task
+    });
+    parallel::for_each(parallel::workers(count), tasks, |(elements, base, out)| match &a {
+        Some(a) if copies_bits => match size {
+            2 => copy_bits::<2>(walk, elements, base, out, a.bytes()),
+            4 => copy_bits::<4>(walk, elements, base, out, a.bytes()),
+            _ => copy_bits::<8>(walk, elements, base, out, a.bytes()),
+        },
+        _ => {
+            let (out, operands) = (FloatsMut::new(out, map.out.dtype()), [&a, &b].map(|x| x.as_ref().map(Reader::floats)));
+            simd::run(stores, Task { formula: map.formula, constant: map.constant, walk, elements, base, out, operands });
+        }
+    });
+    Ok(())
+}
+
+fn copy_bits<const SIZE: usize>(walk: &Walk<3>, elements: Range<usize>, base: usize, out: &mut [u8], input: &[u8]) {
+    let (out, input) = (out.as_chunks_mut::<SIZE>().0, input.as_chunks::<SIZE>().0);
+    for ([to, from, _], len) in walk.runs(elements) {
+        let (out, input) = (&mut out[to - base..], &input[from..]);
+        match walk.steps() {
+            [1, 1, _] => out[..len].copy_from_slice(&input[..len]),
+            [1, 0, _] => out[..len].fill(input[0]),
+            [out_step, step, _] => (0..len).for_each(|at| out[at * out_step] = input[at * step]),
+        }
+    }
+}
+
+struct Task<'a> {
+    formula: Formula,
+    constant: f32,
+    walk: &'a Walk<3>,
+    elements: Range<usize>,
+    /// The offset at which `out` starts.
+    base: usize,
+    out: FloatsMut<'a>,
+    operands: [Option<Floats<'a>>; 2],
+}
+
+impl Kernel for Task<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(mut self, vectors: Vectors<S>) {
+        let [out_step, a_step, b_step] = self.walk.steps();
+        for ([to, a, b], len) in self.walk.runs(self.elements) {
+            let mut out = self.out.slice(to - self.base..to - self.base + (len - 1) * out_step + 1);
+            let (a, b) = (self.operands[0].map(|all| all.skip(a)), self.operands[1].map(|all| all.skip(b)));
+            let head = vectors.unaligned_head(out.read());
+            vectors.blocks_after(
+                head,
+                len,
+                #[inline(always)]
+                |block| {
+                    let value = if self.formula == Formula::Constant {
+                        vectors.splat(self.constant)
+                    } else {
+                        let a = gather(vectors, block, a.unwrap_or(out.read()), a_step);
+                        match self.formula {
+                            Formula::Constant | Formula::Copy => a,
+                            Formula::Scale => a * self.constant,
+                            Formula::Exp => a.exp(),
+                            Formula::Add | Formula::Mul => {
+                                let b = gather(vectors, block, b.unwrap_or(out.read()), b_step);
+                                if self.formula == Formula::Add { a + b } else { a * b }
+                            }
+                        }
+                    };
+                    if out_step == 1 {
+                        block.emit(&mut out, value);
+                    } else {
+                        let mut lanes = [0.0; 32];
+                        vectors.block(0).keep(&mut lanes, value);
+                        scatter(&lanes[..block.len], &mut out, block.start, out_step);
+                    }
+                },
+            );
+        }
+    }
+}
+
+#[inline(always)]
+fn gather<S: Simd>(vectors: Vectors<S>, block: Block<S>, run: Floats<'_>, step: usize) -> Wide<S> {
+    match step {
+        1 => block.load(run),
+        0 => vectors.splat(run.get(0)),
+        _ => vectors.block(0).load(&gather_lanes(run.skip(block.start * step), block.len, step)[..]),
+    }
+}
+
+#[inline(never)]
+fn gather_lanes(run: Floats<'_>, len: usize, step: usize) -> [f32; 32] {
+    std::array::from_fn(|lane| if lane < len { run.get(lane * step) } else { 0.0 })
+}
+
+#[inline(never)]
+fn scatter(lanes: &[f32], run: &mut FloatsMut<'_>, start: usize, step: usize) {
+    lanes.iter().enumerate().for_each(|(lane, &value)| run.set((start + lane) * step, value));
+}

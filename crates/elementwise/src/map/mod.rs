@@ -1,0 +1,187 @@
+//! Formulas applied element by element.
+
+mod cpu;
+pub mod cuda;
+
+use std::{borrow::Cow, cmp::Reverse};
+
+use backfuse_tensor::{Backend, Context, DType, Dims, Error, Result, Tensor, Walk, broadcast_shapes};
+
+/// What is written, given the operands `a` and `b`. Device code knows a formula by its discriminant.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Formula {
+    Constant = 0,
+    Copy = 1,
+    /// `a` times the constant.
+    Scale = 2,
+    Exp = 3,
+    Add = 4,
+    Mul = 5,
+}
+
+/// When a write happens. An accelerator decides for itself, so that the host need not wait.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum When {
+    Always = 0,
+    UnlessFaulted = 1,
+    IfFaulted = 2,
+    /// Unless `b`, a single number, is 1.
+    UnlessOne = 3,
+}
+
+/// `out = formula(a, b)`. An absent operand stands for `out` itself.
+#[derive(Clone, Copy)]
+struct Map<'a> {
+    formula: Formula,
+    constant: f32,
+    when: When,
+    out: &'a Tensor,
+    operands: [Option<&'a Tensor>; 2],
+}
+
+/// `a + b`, broadcast against each other.
+pub fn add(ctx: &Context, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    binary(ctx, "add", Formula::Add, a, b, None)
+}
+
+/// `a * b`, broadcast against each other.
+pub fn mul(ctx: &Context, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    binary(ctx, "mul", Formula::Mul, a, b, None)
+}
+
+/// As [`mul`], for operands of any float dtypes, rounded to `dtype`.
+pub fn mul_as(ctx: &Context, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
+    binary(ctx, "mul", Formula::Mul, a, b, Some(dtype))
+}
+
+/// `input * factor`.
+pub fn scale(ctx: &Context, input: &Tensor, factor: f32) -> Result<Tensor> {
+    unary(ctx, "scale", Formula::Scale, factor, input)
+}
+
+/// e to the power of `input`.
+pub fn exp(ctx: &Context, input: &Tensor) -> Result<Tensor> {
+    unary(ctx, "exp", Formula::Exp, 0.0, input)
+}
+
+/// A contiguous copy of `input`, rounded to `dtype`. Integers keep their dtype.
+pub fn cast(ctx: &Context, input: &Tensor, dtype: DType) -> Result<Tensor> {
+    let out = ctx.empty(input.shape(), dtype)?;
+    copy(ctx, &out, input).map(|()| out)
+}
+
+/// A new tensor with `value` everywhere.
+pub fn full(ctx: &Context, shape: &[usize], dtype: DType, value: f32) -> Result<Tensor> {
+    let out = ctx.empty(shape, dtype)?;
+    fill(ctx, &out, value).map(|()| out)
+}
+
+/// Overwrites `out` with `value`.
+pub fn fill(ctx: &Context, out: &Tensor, value: f32) -> Result<()> {
+    Map { constant: value, ..Map::new(Formula::Constant, out, [None; 2]) }.update(ctx, "fill")
+}
+
+/// Overwrites `out` with `input`, broadcast to it and rounded to its dtype.
+pub fn copy(ctx: &Context, out: &Tensor, input: &Tensor) -> Result<()> {
+    Map::new(Formula::Copy, out, [Some(input), None]).update(ctx, "copy")
+}
+
+/// `out *= factor`, broadcast to it. A single factor of 1 costs no pass over `out`.
+pub fn mul_assign(ctx: &Context, out: &Tensor, factor: &Tensor) -> Result<()> {
+    let when = if factor.numel() == 1 { When::UnlessOne } else { When::Always };
+    Map { when, ..Map::new(Formula::Mul, out, [None, Some(factor)]) }.update(ctx, "mul_assign")
+}
+
+/// `out += addend`, broadcast to it. Does nothing while the device has an unreported bad index.
+pub fn accumulate(ctx: &Context, out: &Tensor, addend: &Tensor) -> Result<()> {
+    Map { when: When::UnlessFaulted, ..Map::new(Formula::Add, out, [None, Some(addend)]) }.update(ctx, "accumulate")
+}
+
+/// Zeroes `out` if the device has an unreported bad index: [`accumulate`] for a first addend.
+pub fn discard_if_faulted(ctx: &Context, out: &Tensor) -> Result<()> {
+    match ctx.backend() {
+        Backend::Cpu => Ok(()),
+        _ => Map { when: When::IfFaulted, ..Map::new(Formula::Constant, out, [None; 2]) }.update(ctx, "accumulate"),
+    }
+}
+
+fn unary(ctx: &Context, op: &'static str, formula: Formula, constant: f32, input: &Tensor) -> Result<Tensor> {
+    let check = ctx.begin(op, input);
+    check.float("input", input)?;
+    let out = ctx.empty_like(input)?;
+    Map { constant, ..Map::new(formula, &out, [Some(input), None]) }.run(ctx)?;
+    Ok(out)
+}
+
+fn binary(ctx: &Context, op: &'static str, formula: Formula, a: &Tensor, b: &Tensor, dtype: Option<DType>) -> Result<Tensor> {
+    let check = ctx.begin(op, a);
+    check.float("a", a)?;
+    check.float("b", b)?;
+    match dtype {
+        Some(dtype) => check.option(dtype.is_float(), "dtype", dtype, "f32, bf16 or f16")?,
+        None => check.dtype("b", b, a.dtype())?,
+    }
+    let mismatch = || Error::shape(op, "b", b.shape(), format_args!("one that broadcasts with {:?}", a.shape()));
+    let out = ctx.empty(&broadcast_shapes(a.shape(), b.shape()).ok_or_else(mismatch)?, dtype.unwrap_or(a.dtype()))?;
+    Map::new(formula, &out, [Some(a), Some(b)]).run(ctx)?;
+    Ok(out)
+}
+
+impl<'a> Map<'a> {
+    #[inline]
+    fn new(formula: Formula, out: &'a Tensor, operands: [Option<&'a Tensor>; 2]) -> Self {
+        Map { formula, constant: 0.0, when: When::Always, out, operands }
+    }
+
+    /// Checks and runs a write to a tensor of the caller's, with at most one operand.
+    fn update(self, ctx: &Context, op: &'static str) -> Result<()> {
+        let (check, out) = (ctx.begin(op, self.out), self.out);
+        check.writable("out", out)?;
+        let Some(input) = self.operands[0].or(self.operands[1]) else {
+            return check.float("out", out).and_then(|()| self.run(ctx));
+        };
+        if self.formula != Formula::Copy || input.dtype() != out.dtype() {
+            check.float("input", input)?;
+            check.float("out", out)?;
+        }
+        let fits = input.shape() == out.shape() || broadcast_shapes(input.shape(), out.shape()).as_deref() == Some(out.shape());
+        check.require(fits, "input", input, format_args!("a shape that broadcasts to {:?}", out.shape()))?;
+        if !input.shares_storage(out) {
+            return self.run(ctx);
+        }
+        // Otherwise an element could be overwritten before it is read.
+        let snapshot = cast(ctx, input, input.dtype())?;
+        Map { operands: self.operands.map(|operand| operand.and(Some(&snapshot))), ..self }.run(ctx)
+    }
+
+    #[inline]
+    fn run(self, ctx: &Context) -> Result<()> {
+        if self.out.numel() == 0 {
+            return Ok(());
+        }
+        let walk = self.walk()?;
+        match ctx.backend() {
+            Backend::Cpu => cpu::run(self, &walk),
+            Backend::Cuda(stream) => cuda::run(stream, self, &walk),
+        }
+    }
+
+    /// Over `out`, `a` and `b`, in the order of `out`'s addresses.
+    #[inline]
+    fn walk(self) -> Result<Walk<3>> {
+        let (shape, out) = (self.out.shape(), self.out.strides());
+        let strides = |operand: Option<&'a Tensor>| match operand {
+            None => Ok(Cow::Borrowed(out)),
+            Some(operand) if operand.shape() == shape => Ok(Cow::Borrowed(operand.strides())),
+            Some(operand) => operand.layout().broadcast_to(shape).map(|layout| layout.strides().to_vec().into()),
+        };
+        let (a, b) = (strides(self.operands[0])?, strides(self.operands[1])?);
+        if out.is_sorted_by(|outer, inner| outer >= inner) {
+            return Ok(Walk::new(shape, [out, &a, &b]));
+        }
+        let mut order: Dims = (0..shape.len()).collect();
+        order.sort_by_key(|&axis| Reverse(out[axis]));
+        let sorted = |dims: &[usize]| order.iter().map(|&axis| dims[axis]).collect::<Dims>();
+        Ok(Walk::new(&sorted(shape), [&sorted(out), &sorted(&a), &sorted(&b)]))
+    }
+}

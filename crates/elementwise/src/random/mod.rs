@@ -1,0 +1,22 @@
+//! Seeded random tensors. An element depends only on the seed and its position, so all devices and thread
+//! counts give the same numbers, up to the last bits of their logarithm and cosine.
+
+mod cpu;
+pub mod cuda;
+
+use backfuse_tensor::{Backend, Context, DType, Result, Tensor};
+
+/// Normally distributed numbers with mean 0 and standard deviation `std`.
+pub fn randn(ctx: &Context, shape: &[usize], dtype: DType, std: f32, seed: u64) -> Result<Tensor> {
+    let out = ctx.empty(shape, dtype)?;
+    let check = ctx.begin("randn", &out);
+    check.option(dtype.is_float(), "dtype", dtype, "f32, bf16 or f16")?;
+    check.option(std.is_finite() && std >= 0.0, "std", std, "a finite number of at least 0")?;
+    // Mixed first, so that neighbouring seeds start far apart in the sequence.
+    let key = cpu::split_mix(0, seed);
+    match ctx.backend() {
+        Backend::Cpu => cpu::run(&out, std, key)?,
+        Backend::Cuda(stream) => cuda::run(stream, &out, std, key)?,
+    }
+    Ok(out)
+}

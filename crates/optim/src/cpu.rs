@@ -1,0 +1,80 @@
+use backfuse_cpu::{
+    Floats, FloatsMut,
+    parallel::{self, TASK_ELEMENTS},
+    simd::{self, Kernel, Simd, Stores, Vectors},
+};
+use backfuse_tensor::{Result, Tensor};
+
+use crate::{Options, State};
+
+pub fn adamw(weights: &Tensor, grad: &Tensor, state: &State, step: f32, options: &Options) -> Result<()> {
+    let (lr, corrections) = (options.lr.get()?, options.betas.map(|beta| 1.0 - beta.powf(step.into())));
+    let factors = Factors {
+        grad: options.grad_scale.get()?,
+        kept: options.betas.map(|beta| beta as f32),
+        taken: options.betas.map(|beta| (1.0 - beta) as f32),
+        decay: 1.0 - lr * options.weight_decay,
+        step: lr / corrections[0] as f32,
+        root: corrections[1].sqrt().recip() as f32,
+        eps: options.eps,
+    };
+    let workers = parallel::workers(4 * weights.numel());
+    let (grad, mut weights, mut mean, mut square) = (grad.read()?, weights.write()?, state.mean.write()?, state.mean_square.write()?);
+    let mut master = state.master.as_ref().map(Tensor::write).transpose()?;
+    let moments = mean.elements().chunks_mut(TASK_ELEMENTS).zip(square.elements().chunks_mut(TASK_ELEMENTS));
+    let masters = parallel::if_wanted(master.as_mut().map(|master| master.elements().chunks_mut(TASK_ELEMENTS)));
+    let tasks = weights.floats().chunks(TASK_ELEMENTS).enumerate().zip(moments).zip(masters);
+    parallel::for_each(workers, tasks, |(((task, weights), (mean, square)), master)| {
+        let grad = grad.floats().skip(task * TASK_ELEMENTS);
+        simd::run(Stores::Cached, Task { factors, weights, grad, mean, square, master });
+    });
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+struct Factors {
+    grad: f32,
+    kept: [f32; 2],
+    taken: [f32; 2],
+    decay: f32,
+    step: f32,
+    root: f32,
+    eps: f32,
+}
+
+struct Task<'a> {
+    factors: Factors,
+    weights: FloatsMut<'a>,
+    grad: Floats<'a>,
+    mean: &'a mut [f32],
+    square: &'a mut [f32],
+    master: Option<&'a mut [f32]>,
+}
+
+impl Kernel for Task<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(mut self, vectors: Vectors<S>) {
+        let (factors, dtype) = (self.factors, self.weights.read().dtype());
+        vectors.blocks(
+            self.mean.len(),
+            #[inline(always)]
+            |block| {
+                let grad = block.load(self.grad) * factors.grad;
+                let mean = block.load(&*self.mean) * factors.kept[0] + grad * factors.taken[0];
+                let square = block.load(&*self.square) * factors.kept[1] + grad * factors.taken[1] * grad;
+                let mut weight = block.load(self.weights.read());
+                if let Some(master) = &self.master {
+                    let master = block.load(&**master);
+                    weight = vectors.round(master, dtype).if_equal(weight, master, weight);
+                }
+                weight = weight * factors.decay - mean * factors.step / (square.sqrt() * factors.root + factors.eps);
+                block.keep(self.mean, mean);
+                block.keep(self.square, square);
+                block.store(&mut self.weights, weight);
+                if let Some(master) = &mut self.master {
+                    block.keep(master, weight);
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,38 @@
+use std::sync::Arc;
+
+use backfuse_cuda::{Grid, Program, Source, Specs, Stream};
+use backfuse_tensor::{DType, Result, Scalar, Tensor};
+
+use crate::{Options, State};
+
+static SOURCE: Source = Source(&[("adamw.cu", include_str!("adamw.cu"))]);
+
+const THREADS: usize = 256;
+pub const PACK: usize = 4;
+
+fn program(weights: DType, grad: DType) -> Program {
+    Program::new(&SOURCE).dtype("T", weights).dtype("G", grad).number("PACK", PACK).number("THREADS", THREADS)
+}
+
+/// A program for each regime of this crate's device code.
+pub fn programs(_: Specs, dtype: DType) -> Vec<Program> {
+    vec![program(dtype, dtype), program(dtype, DType::F32)]
+}
+
+pub fn adamw(stream: &Arc<Stream>, weights: &Tensor, grad: &Tensor, state: &State, step: &Scalar, options: &Options) -> Result<()> {
+    let master = state.master.as_ref().map_or(Ok(0), |master| master.address_mut(stream))?;
+    let (mean, square) = (state.mean.address_mut(stream)?, state.mean_square.address_mut(stream)?);
+    let arrays = [weights.address_mut(stream)?, grad.address(stream)?, mean, square, master];
+    let [beta1, beta2] = options.betas.map(|beta| [beta, 1.0 - beta, beta.ln()].map(|value| value as f32));
+    let scalars = [options.lr.arg(stream)?, options.grad_scale.arg(stream)?, step.arg(stream)?];
+    let (count, fault) = (weights.numel(), stream.fault_site("adamw"));
+    // SAFETY: all arrays are contiguous and aligned, with `count` elements.
+    unsafe {
+        stream.launch(
+            &program(weights.dtype(), grad.dtype()),
+            c"adamw",
+            Grid::new(count.div_ceil(PACK * THREADS), THREADS),
+            &[&arrays, &count, &scalars[0], &scalars[1], &scalars[2], &beta1, &beta2, &options.eps, &options.weight_decay, &fault],
+        )
+    }
+}

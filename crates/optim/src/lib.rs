@@ -1,0 +1,80 @@
+//! The AdamW update, in one pass, with f32 state and f32 master weights for 16-bit parameters.
+
+mod cpu;
+mod cuda;
+pub mod reference;
+
+#[doc(hidden)]
+pub use cuda::programs as cuda_programs;
+
+use backfuse_elementwise::{cast, copy, full};
+use backfuse_tensor::{Backend, Context, DType, Result, Scalar, Tensor};
+
+/// The options of AdamW. The defaults are PyTorch's.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The learning rate.
+    pub lr: Scalar,
+    /// The decay of the gradient's running mean, and of its square's.
+    pub betas: [f64; 2],
+    /// Added to the root of the mean square.
+    pub eps: f32,
+    /// Each step shrinks the weights by `lr` times this.
+    pub weight_decay: f32,
+    /// Multiplies the gradient first, for clipping or for undoing a loss scale.
+    pub grad_scale: Scalar,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Options { lr: 1e-3.into(), betas: [0.9, 0.999], eps: 1e-8, weight_decay: 0.01, grad_scale: 1.0.into() }
+    }
+}
+
+/// What AdamW keeps for one parameter, all in f32.
+pub struct State {
+    mean: Tensor,
+    mean_square: Tensor,
+    master: Option<Tensor>,
+}
+
+impl State {
+    /// The state before the first step.
+    pub fn new(ctx: &Context, parameter: &Tensor) -> Result<State> {
+        ctx.begin("adamw", parameter).float("parameter", parameter)?;
+        let zeros = || full(ctx, parameter.shape(), DType::F32, 0.0);
+        let master = (parameter.dtype() != DType::F32).then(|| cast(ctx, parameter, DType::F32)).transpose()?;
+        Ok(State { mean: zeros()?, mean_square: zeros()?, master })
+    }
+}
+
+/// Updates `parameter` in place; `step` counts from 1. Where the caller has overwritten a 16-bit parameter,
+/// its master weight follows. Does nothing while the device has an unreported bad index.
+pub fn adamw(ctx: &Context, parameter: &Tensor, grad: &Tensor, state: &State, step: &Scalar, options: &Options) -> Result<()> {
+    let check = ctx.begin("adamw", parameter);
+    check.float("parameter", parameter)?;
+    check.writable("parameter", parameter)?;
+    check.float("grad", grad)?;
+    check.shape("grad", grad, parameter.shape())?;
+    check.shape("state", &state.mean, parameter.shape())?;
+    check.require(state.master.is_some() == (parameter.dtype() != DType::F32), "parameter", parameter, "the dtype that its state was made for")?;
+    for (name, scalar) in [("lr", &options.lr), ("grad_scale", &options.grad_scale), ("step", step)] {
+        scalar.check(&check, name)?;
+    }
+    if let Scalar::Host(step) = step {
+        check.option(*step >= 1.0, "step", step, "at least 1")?;
+    }
+    let Options { betas, eps, weight_decay, .. } = *options;
+    check.option(betas.iter().all(|beta| (0.0..1.0).contains(beta)), "betas", format_args!("{betas:?}"), "each in 0..1")?;
+    check.option(eps.is_finite() && eps > 0.0, "eps", eps, "a finite number above 0")?;
+    Scalar::Host(weight_decay).check(&check, "weight_decay")?;
+
+    let is_flat = |tensor: &Tensor| tensor.is_contiguous() && (tensor.numel() == 0 || tensor.view(&[tensor.numel()]).is_ok_and(|flat| flat.has_aligned_rows(cuda::PACK)));
+    let weights = if is_flat(parameter) { parameter } else { &cast(ctx, parameter, parameter.dtype())? };
+    let grad = if is_flat(grad) && !grad.shares_storage(weights) { grad } else { &cast(ctx, grad, grad.dtype())? };
+    match ctx.backend() {
+        Backend::Cpu => cpu::adamw(weights, grad, state, step.get()?, options)?,
+        Backend::Cuda(stream) => cuda::adamw(stream, weights, grad, state, step, options)?,
+    }
+    if is_flat(parameter) { Ok(()) } else { copy(ctx, parameter, weights) }
+}

@@ -1,0 +1,110 @@
+//! What an op supplies in order to be tested and timed.
+
+use std::{fmt::Debug, ops::Range, sync::Arc};
+
+use backfuse::{DType, Device, Result, Var};
+use backfuse_core::Real;
+use proptest::strategy::BoxedStrategy;
+
+use crate::Operand;
+
+/// An op with its sizes, dtype and options chosen.
+pub trait Case: Debug + Send + Sync {
+    /// Its inputs.
+    fn operands(&self) -> Vec<Operand>;
+
+    /// Runs it under autograd.
+    fn run(&self, inputs: &[Var]) -> Result<Vec<Var>>;
+
+    /// What the reference gives for these inputs and upstream gradients, all in row-major order.
+    fn reference(&self, inputs: &[Vec<Real>], upstream: &[Vec<Real>]) -> Expected;
+
+    /// For a case too large for the reference: a small part of it, `at` (0 to 1) of the way through.
+    fn window(&self, _at: f64) -> Option<Window> {
+        None
+    }
+}
+
+/// The right results, each with its tolerance.
+pub struct Expected {
+    /// One for each output.
+    pub outputs: Vec<Vec<Real>>,
+    /// One for each of the differentiable inputs, which come first.
+    pub grads: Vec<Vec<Real>>,
+}
+
+/// A small case that gives the same numbers as part of a large one, provided that the upstream gradient
+/// is zero elsewhere. A part is a range for each of the leading axes.
+pub struct Window {
+    /// The small case.
+    pub case: Box<dyn Case>,
+    /// Its part of each input.
+    pub inputs: Vec<Vec<Range<usize>>>,
+    /// Its part of each output; `None` for one that depends on everything.
+    pub outputs: Vec<Option<Vec<Range<usize>>>>,
+}
+
+/// `len` positions out of `size`, `at` of the way through.
+pub fn part(size: usize, len: usize, at: f64) -> Range<usize> {
+    let start = (size.saturating_sub(len) as f64 * at) as usize;
+    start..size.min(start + len)
+}
+
+/// A case to time, with the least work that any implementation must do.
+pub struct Benchmark {
+    /// The case.
+    pub case: Arc<dyn Case>,
+    /// Bytes read and written, forward and backward.
+    pub bytes: usize,
+    /// Floating-point operations in matrix products.
+    pub flops: usize,
+}
+
+/// Everything that is run of one op.
+pub struct Op {
+    /// The name that `--op` takes.
+    pub name: &'static str,
+    /// Every option, and both sides of each kernel's thresholds.
+    pub cases: fn(DType) -> Vec<Arc<dyn Case>>,
+    /// Small random cases.
+    pub arbitrary: fn(DType) -> BoxedStrategy<Arc<dyn Case>>,
+    /// Cases past 2³¹ elements, or past 2³² where the device has room.
+    pub large: fn(Device) -> Vec<Arc<dyn Case>>,
+    /// What the numbers of a benchmark's shape are.
+    pub axes: &'static str,
+    /// The shapes that are timed by default.
+    pub shapes: fn(Device) -> &'static [&'static [usize]],
+    /// The benchmark of a shape, if it has the right axes.
+    pub benchmark: fn(&[usize], DType) -> Option<Benchmark>,
+}
+
+impl Op {
+    /// The defaults, for an op with no large cases and no benchmark.
+    pub(crate) const SMALL: Op = Op {
+        name: "",
+        cases: |_| Vec::new(),
+        arbitrary: |_| unreachable!("every op has random cases"),
+        large: |_| Vec::new(),
+        axes: "",
+        shapes: |_| &[],
+        benchmark: |_, _| None,
+    };
+}
+
+pub fn shared(case: impl Case + 'static) -> Arc<dyn Case> {
+    Arc::new(case)
+}
+
+pub fn all(cases: impl IntoIterator<Item = impl Case + 'static>) -> Vec<Arc<dyn Case>> {
+    cases.into_iter().map(shared).collect()
+}
+
+/// Rounds every value once more.
+pub fn rounded(values: impl IntoIterator<Item = Real>, dtype: DType) -> Vec<Real> {
+    values.into_iter().map(|value| value.rounded(dtype)).collect()
+}
+
+/// Row `index` of a matrix.
+pub fn row(values: &[Real], width: usize, index: usize) -> &[Real] {
+    &values[index * width..][..width]
+}

@@ -1,0 +1,38 @@
+//! The cases of each op.
+
+mod adamw;
+mod elementwise;
+mod embed;
+mod matmul;
+mod norm;
+mod rope;
+mod sdpa;
+mod swiglu;
+mod xent;
+
+use backfuse::DType;
+use proptest::{prelude::*, sample::select};
+
+use crate::Op;
+
+/// Every op.
+pub static OPS: [Op; 9] = [xent::OP, norm::OP, rope::OP, swiglu::OP, sdpa::OP, embed::OP, matmul::OP, elementwise::OP, adamw::OP];
+
+/// Mostly small, sometimes 0 or 1, and now and then up to `most`.
+fn size(most: usize) -> impl Strategy<Value = usize> + Clone {
+    prop_oneof![1 => 0..=1usize, 6 => 1..=most.min(20), 5 => 1..=most]
+}
+
+/// As `size`, but never 0, and often a multiple of the vector widths.
+fn width(most: usize) -> impl Strategy<Value = usize> + Clone {
+    prop_oneof![size(most).prop_map(|size| size.max(1)), (1..=most / 8).prop_map(|eighths| eighths * 8)]
+}
+
+fn index_dtype() -> impl Strategy<Value = DType> {
+    select(&[DType::I32, DType::I64][..])
+}
+
+/// `dtype`, or f32 beside it.
+fn same_or_f32(dtype: DType) -> impl Strategy<Value = DType> {
+    select(vec![dtype, DType::F32])
+}

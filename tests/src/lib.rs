@@ -1,0 +1,14 @@
+//! One list of cases for each op, and the means to check a case against its f64 reference. The property
+//! tests, `run-parity` and the benchmark all draw on it.
+
+mod case;
+mod cases;
+mod compare;
+mod operand;
+mod trial;
+
+pub use case::{Benchmark, Case, Expected, Op, Window};
+pub use cases::OPS;
+pub use compare::{Comparison, Worst};
+pub use operand::{Arrangement, Fill, Operand};
+pub use trial::{Instance, Trial};

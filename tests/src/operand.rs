@@ -1,0 +1,118 @@
+//! Making inputs.
+
+use backfuse::{Context, DType, Device, Result, Tensor, ops::elementwise};
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64Mcg;
+
+/// What an input holds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fill {
+    /// Normal numbers with this standard deviation.
+    Normal(f32),
+    /// One number.
+    Constant(f32),
+    /// Uniform indices below the limit; if a second value is given, it replaces every fourth or so.
+    Indices(usize, Option<i64>),
+    /// Indices below the limit whose frequency falls as 1 / rank, as words' does.
+    Zipf(usize),
+}
+
+/// How an input lies in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrangement {
+    /// Row-major.
+    Dense,
+    /// With four axes, the middle two swapped, as heads are after a projection.
+    TokenMajor,
+    /// The first and last axes swapped.
+    Transposed,
+    /// Rows padded to a multiple of 8, and 8 more.
+    Padded,
+    /// Starting one element into a wider row.
+    Shifted,
+    /// Every second element of a wider row.
+    Stepped,
+    /// The first axis repeated with a stride of 0.
+    Repeated,
+}
+
+impl Arrangement {
+    /// All of them.
+    pub const ALL: [Arrangement; 7] = {
+        use Arrangement::*;
+        [Dense, TokenMajor, Transposed, Padded, Shifted, Stepped, Repeated]
+    };
+}
+
+/// The description of an input.
+#[derive(Clone, Debug)]
+pub struct Operand {
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// Its dtype.
+    pub dtype: DType,
+    /// What it holds.
+    pub fill: Fill,
+    /// Whether it can have a gradient.
+    pub differentiable: bool,
+    /// If set, its gradient goes into an f32 main gradient that starts at this value.
+    pub main_grad: Option<f32>,
+}
+
+impl Operand {
+    /// A differentiable input of standard normal numbers.
+    pub fn normal(shape: &[usize], dtype: DType) -> Operand {
+        Operand { shape: shape.to_vec(), dtype, fill: Fill::Normal(1.0), differentiable: true, main_grad: None }
+    }
+
+    /// An input with no gradient.
+    pub fn fixed(shape: &[usize], dtype: DType, fill: Fill) -> Operand {
+        Operand { fill, differentiable: false, ..Operand::normal(shape, dtype) }
+    }
+
+    /// With other content.
+    pub fn filled(self, fill: Fill) -> Operand {
+        Operand { fill, ..self }
+    }
+
+    /// The tensor. The gaps of an arrangement hold data too, so a kernel that reads them goes wrong.
+    pub fn make(&self, device: Device, arrangement: Arrangement, seed: u64) -> Result<Tensor> {
+        let (mut stored, last) = (self.shape.clone(), self.shape.len().saturating_sub(1));
+        let Some(&width) = self.shape.last() else { return self.dense(&[], device, seed) };
+        let mut widened = |stored_width, start, step| {
+            stored[last] = stored_width;
+            self.dense(&stored, device, seed)?.slice(last, start, width, step)
+        };
+        let swapped = |first: usize, second: usize| {
+            let mut stored = self.shape.clone();
+            stored.swap(first, second);
+            self.dense(&stored, device, seed)?.transpose(first, second)
+        };
+        match arrangement {
+            Arrangement::TokenMajor if last == 3 => swapped(1, 2),
+            Arrangement::Dense | Arrangement::TokenMajor => self.dense(&self.shape, device, seed),
+            Arrangement::Transposed => swapped(0, last),
+            Arrangement::Padded => widened(width.next_multiple_of(8) + 8, 0, 1),
+            Arrangement::Shifted => widened(width + 3, 1, 1),
+            Arrangement::Stepped => widened(2 * width, 0, 2),
+            Arrangement::Repeated => self.dense(&[&[1], &self.shape[1..]].concat(), device, seed)?.broadcast_to(&self.shape),
+        }
+    }
+
+    fn dense(&self, shape: &[usize], device: Device, seed: u64) -> Result<Tensor> {
+        let (ctx, mut random) = (Context::current(device)?, Pcg64Mcg::seed_from_u64(seed));
+        let draw = |_| match self.fill {
+            Fill::Indices(_, Some(ignored)) if random.random_ratio(1, 4) => ignored,
+            Fill::Indices(limit, _) => random.random_range(0..limit as i64),
+            Fill::Zipf(limit) => ((limit + 1) as f64).powf(random.random()) as i64 - 1,
+            _ => unreachable!("floats are made on the device"),
+        };
+        let indices = (0..shape.iter().product()).map(draw);
+        match (self.fill, self.dtype) {
+            (Fill::Normal(std), dtype) => elementwise::randn(&ctx, shape, dtype, std, seed),
+            (Fill::Constant(value), dtype) => elementwise::full(&ctx, shape, dtype, value),
+            (_, DType::I32) => Tensor::from_slice(&indices.map(|index| index as i32).collect::<Vec<_>>(), shape, device),
+            _ => Tensor::from_slice(&indices.collect::<Vec<_>>(), shape, device),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+"""Times the peers for `cargo xtask bench --peers`: one JSON request and one JSON answer a line."""
+
+import importlib.metadata
+import itertools
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from workloads import WORKLOADS, Function, Maker
+
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+SAMPLE_MS = 20.0
+
+# Below this, launching takes longer than the kernels, and the wall time is reported as well.
+LAUNCH_BOUND_MS = 0.05
+
+
+def as_tuple(outputs: Any) -> tuple[Tensor, ...]:
+    return tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
+
+
+class Peer:
+    """One implementation, with inputs of its own, since Liger overwrites them."""
+
+    def __init__(self, function: Function, make_inputs: Callable[[], list[Tensor]], sets: int) -> None:
+        torch.manual_seed(0)
+        self.function = function
+        inputs = [make_inputs() for _ in range(sets)]
+        self.device = inputs[0][0].device
+        outputs = as_tuple(function(*inputs[0]))
+        self.fingerprint = outputs[0].detach().flatten()[:4096].float().clone()
+        upstream = [
+            [torch.randn_like(output) if output.dim() else torch.ones_like(output) for output in outputs]
+            for _ in inputs
+        ]
+        del outputs
+        self.sets = itertools.cycle(zip(inputs, upstream, strict=True))
+        self.repeats = 1
+        for _ in range(3):
+            self.repeats = min(math.ceil(SAMPLE_MS / self.wall_ms()), 2000)
+
+    def step(self) -> None:
+        inputs, upstream = next(self.sets)
+        outputs = as_tuple(self.function(*inputs))
+        if outputs[0].requires_grad:
+            torch.autograd.grad(outputs, [tensor for tensor in inputs if tensor.requires_grad], upstream)
+
+    def run(self, steps: int) -> None:
+        for _ in range(steps):
+            self.step()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def wall_ms(self) -> float:
+        self.run(1)
+        start = time.perf_counter()
+        self.run(self.repeats)
+        return (time.perf_counter() - start) * 1e3 / self.repeats
+
+    def kernel_ms(self) -> float:
+        """The sum of the kernels' own times, which forgives a peer its Python overhead."""
+        self.run(1)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            self.run(self.repeats)
+        total_us: float = sum(event.self_device_time_total for event in profile.key_averages())
+        return total_us / 1e3 / self.repeats
+
+
+def prepare(request: dict[str, Any], device: torch.device) -> dict[str, Peer]:
+    workload = WORKLOADS[request["op"]](Maker(device, DTYPES[request["dtype"]]), *request["shape"])
+    functions = {"eager": workload.eager, **workload.others}
+    if workload.compiles:
+        torch.compiler.reset()
+        functions["compile"] = torch.compile(workload.eager, dynamic=False)
+    peers = {name: Peer(function, workload.inputs, request["sets"]) for name, function in functions.items()}
+    for peer in peers.values():
+        torch.testing.assert_close(peer.fingerprint, peers["eager"].fingerprint, rtol=0.05, atol=0.05)
+    return peers
+
+
+def sample(peers: dict[str, Peer]) -> dict[str, float]:
+    times = {}
+    for name, peer in peers.items():
+        on_gpu = peer.device.type == "cuda"
+        times[name] = peer.kernel_ms() if on_gpu else peer.wall_ms()
+        if on_gpu and times[name] < LAUNCH_BOUND_MS:
+            times[f"{name} wall"] = peer.wall_ms()
+        # OpenMP's threads spin for a while, and would slow whoever is timed next.
+        time.sleep(0 if on_gpu else 0.03)
+    return times
+
+
+def describe() -> str:
+    installed = {dist.name.replace("_", "-"): dist.version for dist in importlib.metadata.distributions()}
+    return ", ".join(f"{name} {installed.get(name, 'not installed')}" for name in ("torch", "liger-kernel"))
+
+
+def main() -> None:
+    # Libraries print too, so the answers get the real output to themselves.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    device = torch.device(sys.argv[1])
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    peers: dict[str, Peer] = {}
+    for line in sys.stdin:
+        request = json.loads(line)
+        answer: object = None
+        if request["do"] == "describe":
+            answer = describe()
+        elif request["do"] == "prepare":
+            peers.clear()
+            torch.cuda.empty_cache()
+            peers = prepare(request, device)
+            torch.cuda.empty_cache()
+        else:
+            answer = sample(peers)
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

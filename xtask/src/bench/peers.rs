@@ -1,0 +1,93 @@
+//! The other libraries: PyTorch and Liger-Kernel in a Python process that answers line by line, and candle.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    io::{BufRead, BufReader, Write},
+    path::PathBuf,
+    process::{Child, ChildStdout, Command, Stdio},
+};
+
+use anyhow::{Context, Result};
+use backfuse::Device;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::report::Row;
+use crate::tools::{cargo, output, python_environment, root, run};
+
+/// Without this, glibc returns large blocks to the system and PyTorch spends most of its time on page faults.
+const KEEP_FREED_MEMORY: &str = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736:glibc.malloc.hugetlb=1";
+
+pub struct Peers {
+    python: Child,
+    answers: BufReader<ChildStdout>,
+    versions: String,
+    /// Set while the autograd chain is being timed.
+    candle: Option<Command>,
+}
+
+impl Peers {
+    pub fn start(device: Device) -> Result<Peers> {
+        let bundled = env::current_exe()?.with_file_name("peers/serve.py");
+        let script = if bundled.exists() { bundled } else { root().join("xtask/peers/serve.py") };
+        let mut command = Command::new(python(device)?);
+        command.arg(script).arg(device.to_string()).env("GLIBC_TUNABLES", KEEP_FREED_MEMORY);
+        let mut python = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("starting Python")?;
+        let answers = BufReader::new(python.stdout.take().expect("a pipe"));
+        let mut peers = Peers { python, answers, versions: String::new(), candle: None };
+        peers.versions = peers.ask(&json!({"do": "describe"}))?;
+        Ok(peers)
+    }
+
+    pub fn versions(&self) -> &str {
+        &self.versions
+    }
+
+    /// Has each peer build, check and warm up the row's case.
+    pub fn prepare(&mut self, row: &Row, sets: usize) -> Result<()> {
+        // A bundle has no checkout to build candle from.
+        self.candle = (row.op == "autograd" && root().exists()).then(|| candle(&row.shape)).transpose()?;
+        self.ask(&json!({"do": "prepare", "op": row.op, "shape": row.shape, "dtype": row.dtype.to_string(), "sets": sets}))
+    }
+
+    /// One time from each peer, in milliseconds.
+    pub fn sample(&mut self) -> Result<BTreeMap<String, f64>> {
+        let mut times: BTreeMap<String, f64> = self.ask(&json!({"do": "sample"}))?;
+        if let Some(candle) = &mut self.candle {
+            times.insert("candle".into(), output(candle)?.trim().parse()?);
+        }
+        Ok(times)
+    }
+
+    fn ask<T: DeserializeOwned>(&mut self, request: &Value) -> Result<T> {
+        let mut answer = String::new();
+        writeln!(self.python.stdin.as_mut().expect("a pipe"), "{request}")?;
+        self.answers.read_line(&mut answer)?;
+        serde_json::from_str(&answer).context("the Python peers stopped; their error is above")
+    }
+}
+
+impl Drop for Peers {
+    fn drop(&mut self) {
+        // Waiting closes its input, at which it ends.
+        let _ = self.python.wait();
+    }
+}
+
+/// The `python3` on the path if it has PyTorch, and otherwise one of our own.
+fn python(device: Device) -> Result<PathBuf> {
+    let probe = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)";
+    if Command::new("python3").args(["-c", probe]).status().is_ok_and(|status| status.success()) {
+        return Ok("python3".into());
+    }
+    let packages: &[_] = if device == Device::Cpu { &["torch", "numpy"] } else { &["torch", "numpy", "liger-kernel"] };
+    Ok(python_environment("peers", packages)?.join("python"))
+}
+
+fn candle(shape: &[usize]) -> Result<Command> {
+    run(&mut cargo(&["build", "--release", "--quiet", "--manifest-path", "xtask/peers/candle/Cargo.toml", "--target-dir", "target/candle"]))?;
+    let mut command = Command::new(root().join("target/candle/release/candle-peer"));
+    command.args(shape.iter().map(usize::to_string));
+    Ok(command)
+}

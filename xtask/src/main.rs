@@ -1,0 +1,86 @@
+//! `cargo xtask`: the project's checks, benchmarks and bundles.
+
+mod bench;
+mod bundle;
+mod kernels;
+mod parity;
+mod test;
+mod tools;
+
+use anyhow::{Context, Result};
+use backfuse::Device;
+use backfuse_tests::{OPS, Op};
+use clap::{Args, Parser, builder::PossibleValuesParser};
+
+#[derive(Parser)]
+#[command(name = "cargo xtask")]
+enum Task {
+    /// Check every op, dtype and option on a device against the f64 reference
+    RunParity(parity::Options),
+    /// Time forward plus backward, beside the hardware's floor and other libraries
+    Bench(bench::Options),
+    /// Run what CI runs, installing what that needs under target/
+    Test(test::Options),
+    /// Put the programs, the tests and the peer scripts in one folder, for a host without Rust
+    Bundle(bundle::Options),
+    /// Compile every CUDA kernel with NVRTC, which needs no card
+    CompileKernels,
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::RunParity(options) => parity::run(&options),
+        Task::Bench(options) => bench::run(&options),
+        Task::Test(options) => test::run_all(&options),
+        Task::Bundle(options) => bundle::write(&options),
+        Task::CompileKernels => kernels::compile_all(),
+    }
+}
+
+/// What `run-parity` and `bench` share.
+#[derive(Args)]
+struct Selection {
+    /// cpu, cuda or cuda:N [default: the first accelerator, or else cpu]
+    #[arg(long)]
+    device: Option<Device>,
+    /// Only this op; may be repeated
+    #[arg(long, value_parser = PossibleValuesParser::new(OPS.iter().map(|op| op.name).chain(["autograd"])))]
+    op: Vec<String>,
+    /// Also write the results to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<std::path::PathBuf>,
+}
+
+impl Selection {
+    /// The device and its description; an error if it is absent.
+    fn device(&self) -> Result<(Device, String)> {
+        let device = self.device.map_or_else(Device::auto, Ok)?;
+        Ok((device, device.describe()?))
+    }
+
+    fn includes(&self, name: &str) -> bool {
+        self.op.is_empty() || self.op.iter().any(|op| op == name)
+    }
+
+    fn ops(&self) -> impl Iterator<Item = &'static Op> {
+        OPS.iter().filter(|op| self.includes(op.name))
+    }
+
+    fn write_json(&self, report: &serde_json::Value) -> Result<()> {
+        let Some(path) = &self.json else { return Ok(()) };
+        std::fs::write(path, format!("{report:#}\n")).with_context(|| format!("writing {}", path.display()))
+    }
+}
+
+/// `work` for each item, in order, on all cores. Plain threads leave rayon's to the ops.
+fn map_on_threads<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> U + Sync) -> Vec<U> {
+    let next = std::sync::atomic::AtomicUsize::new(0);
+    let take = || next.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+    let worker = || std::iter::repeat_with(take).map_while(|index| Some((index, work(items.get(index)?)))).collect::<Vec<_>>();
+    let mut results: Vec<_> = std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..std::thread::available_parallelism().map_or(1, usize::from)).map(|_| scope.spawn(worker)).collect();
+        threads.into_iter().flat_map(|thread| thread.join().expect("a worker panicked")).collect()
+    });
+    results.sort_by_key(|&(index, _)| index);
+    results.into_iter().map(|(_, result)| result).collect()
+}

@@ -1,0 +1,55 @@
+//! `test`: everything that CI checks.
+
+use std::{env, process::Command};
+
+use anyhow::Result;
+
+use crate::tools::{cargo, output, python_environment, root, run};
+
+/// NVRTC is the oldest of CUDA 13, so that kernels use nothing newer.
+const TOOLS: [&str; 3] = ["ruff==0.17.8", "mypy==2.5.0", "nvidia-cuda-nvrtc==13.0.88"];
+
+const CANDLE_PEER: [&str; 2] = ["--manifest-path", "xtask/peers/candle/Cargo.toml"];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Add the slow suites: the cases past 2^31 elements, more random cases, and the candle peer's lints
+    #[arg(long)]
+    full: bool,
+}
+
+pub fn run_all(options: &Options) -> Result<()> {
+    let tools = python_environment("tools", &TOOLS)?;
+    let tool = |name: &str, args: &[&str]| run(Command::new(tools.join(name)).current_dir(root()).args(args));
+    run(&mut cargo(&["fmt", "--all", "--check"]))?;
+    run(cargo(&["fmt", "--check"]).args(CANDLE_PEER))?;
+    tool("ruff", &["format", "--check", "--no-cache"])?;
+    tool("ruff", &["check", "--no-cache"])?;
+    tool("mypy", &[])?;
+    run(&mut cargo(&["clippy", "--release", "--locked", "--workspace", "--all-targets", "--", "--deny", "warnings"]))?;
+
+    let script = "import sysconfig; print(sysconfig.get_path('purelib') + '/nvidia/cu13/lib')";
+    let nvrtc = output(Command::new(tools.join("python")).args(["-c", script]))?;
+    // Running a copy lets cargo rebuild this program meanwhile.
+    let this = root().join("target/xtask-under-test");
+    std::fs::copy(env::current_exe()?, &this)?;
+    let xtask = |args: &[&str]| {
+        let mut command = Command::new(&this);
+        command.args(args);
+        command
+    };
+    run(xtask(&["compile-kernels"]).env("BACKFUSE_CUDA_LIBS", nvrtc.trim()).env("BACKFUSE_CACHE", root().join("target/kernels")))?;
+
+    run(&mut cargo(&["test", "--release", "--locked", "--workspace"]))?;
+    for level in backfuse_cpu::simd::Level::supported().iter().skip(1) {
+        run(cargo(&["test", "--release", "--workspace", "--test", "suite"]).env("BACKFUSE_CPU", level.name()))?;
+    }
+    for device in backfuse::Device::all()? {
+        let thorough: &[_] = if options.full { &["--large", "--random", "300"] } else { &[] };
+        run(xtask(&["run-parity", "--device", &device.to_string()]).args(thorough))?;
+    }
+    if options.full {
+        run(cargo(&["clippy", "--locked", "--target-dir", "target/candle"]).args(CANDLE_PEER).args(["--", "--deny", "warnings"]))?;
+    }
+    Ok(())
+}
