@@ -1,7 +1,7 @@
 """Each benchmark as PyTorch and Liger-Kernel users would write it."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -41,7 +41,7 @@ class Workload:
 
     inputs: Callable[[], list[Tensor]]
     eager: Function
-    others: dict[str, Function] = field(default_factory=dict)
+    others: Mapping[str, Function] = field(default_factory=dict)
     compiles: bool = True
 
 
@@ -90,9 +90,9 @@ def swiglu(make: Maker, rows: int, width: int) -> Workload:
 def sdpa(make: Maker, batch: int, heads: int, key_heads: int, tokens: int, size: int) -> Workload:
     attend = partial(functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
 
-    def attend_with(backend: SDPBackend, *inputs: Tensor) -> Tensor:
+    def attend_with(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
-            return attend(*inputs)
+            return attend(q, k, v)
 
     backends = {"flash2": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
     on_tensor_cores = make.device.type == "cuda" and make.dtype != torch.float32
@@ -119,7 +119,9 @@ def embed_grad_add(make: Maker, tokens: int, vocabulary: int, width: int) -> Wor
 
 
 def matmul(make: Maker, rows: int, depth: int, cols: int) -> Workload:
-    return Workload(lambda: [make.leaf(rows, depth), make.leaf(cols, depth)], functional.linear, compiles=False)
+    return Workload(
+        lambda: [make.leaf(rows, depth), make.leaf(cols, depth)], functional.linear, compiles=False
+    )
 
 
 def elementwise(make: Maker, rows: int, width: int) -> Workload:
@@ -144,10 +146,24 @@ def copy(make: Maker, count: int) -> Workload:
 
 
 def square(make: Maker, side: int) -> Workload:
-    return Workload(lambda: [make.fixed(side, side), make.fixed(side, side)], functional.linear, compiles=False)
+    return Workload(
+        lambda: [make.fixed(side, side), make.fixed(side, side)], functional.linear, compiles=False
+    )
 
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     workload.__name__: workload
-    for workload in (xent, norm, rope, swiglu, sdpa, embed_grad_add, matmul, elementwise, autograd, copy, square)
+    for workload in (
+        xent,
+        norm,
+        rope,
+        swiglu,
+        sdpa,
+        embed_grad_add,
+        matmul,
+        elementwise,
+        autograd,
+        copy,
+        square,
+    )
 }

@@ -17,10 +17,21 @@ pub fn write(options: &Options) -> Result<()> {
     let folder = options.out.clone().unwrap_or_else(|| root().join("target/bundle"));
     fs::create_dir_all(folder.join("tests"))?;
     fs::create_dir_all(folder.join("peers"))?;
-    let built = output(&mut cargo(&["build", "--release", "--workspace", "--bins", "--test", "*", "--message-format", "json-render-diagnostics"]))?;
+    let built = output(&mut cargo(&[
+        "build",
+        "--release",
+        "--workspace",
+        "--bins",
+        "--test",
+        "*",
+        "--message-format",
+        "json-render-diagnostics",
+    ]))?;
     for line in built.lines() {
         let message: serde_json::Value = serde_json::from_str(line)?;
-        if let (Some(program), Some(name)) = (message["executable"].as_str(), message["target"]["name"].as_str()) {
+        if let (Some(program), Some(name)) =
+            (message["executable"].as_str(), message["target"]["name"].as_str())
+        {
             let within = if message["profile"]["test"] == true { "tests" } else { "" };
             run(Command::new("strip").arg(program).arg("-o").arg(folder.join(within).join(name)))?;
         }

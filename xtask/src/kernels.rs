@@ -18,10 +18,18 @@ pub fn compile_all() -> Result<()> {
     let mut builds = Vec::new();
     for specs in [Specs::PORTABLE, Specs::H100] {
         for dtype in DType::FLOATS {
-            builds.extend(crates.iter().flat_map(|programs| programs(specs, dtype)).map(|program| (program, specs.arch)));
+            builds.extend(
+                crates
+                    .iter()
+                    .flat_map(|programs| programs(specs, dtype))
+                    .map(|program| (program, specs.arch)),
+            );
         }
     }
-    let errors: Vec<_> = crate::map_on_threads(&builds, |(program, arch)| program.compile(*arch).err()).into_iter().flatten().collect();
+    let errors: Vec<_> = crate::map_on_threads(&builds, |(program, arch)| program.compile(*arch).err())
+        .into_iter()
+        .flatten()
+        .collect();
     // One mistake in a shared header fails every build alike.
     let distinct: std::collections::BTreeSet<_> = errors.iter().map(ToString::to_string).collect();
     distinct.iter().for_each(|error| eprintln!("{error}"));

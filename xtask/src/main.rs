@@ -76,9 +76,15 @@ impl Selection {
 fn map_on_threads<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> U + Sync) -> Vec<U> {
     let next = std::sync::atomic::AtomicUsize::new(0);
     let take = || next.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-    let worker = || std::iter::repeat_with(take).map_while(|index| Some((index, work(items.get(index)?)))).collect::<Vec<_>>();
+    let worker = || {
+        std::iter::repeat_with(take)
+            .map_while(|index| Some((index, work(items.get(index)?))))
+            .collect::<Vec<_>>()
+    };
     let mut results: Vec<_> = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..std::thread::available_parallelism().map_or(1, usize::from)).map(|_| scope.spawn(worker)).collect();
+        let threads: Vec<_> = (0..std::thread::available_parallelism().map_or(1, usize::from))
+            .map(|_| scope.spawn(worker))
+            .collect();
         threads.into_iter().flat_map(|thread| thread.join().expect("a worker panicked")).collect()
     });
     results.sort_by_key(|&(index, _)| index);

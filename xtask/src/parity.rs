@@ -43,17 +43,32 @@ pub fn run(options: &Options) -> Result<()> {
     println!("{:<15} {:<6} {:>5} {:>12} {:>10}", "op", "dtype", "cases", "worst error", "its bound");
     let (mut report, mut failed) = (Vec::new(), 0);
     for op in options.selection.ops() {
-        let mut groups: Vec<_> = DType::FLOATS.iter().map(|&dtype| (dtype.to_string(), trials(op, dtype, options), false)).collect();
+        let mut groups: Vec<_> = DType::FLOATS
+            .iter()
+            .map(|&dtype| (dtype.to_string(), trials(op, dtype, options), false))
+            .collect();
         if options.large {
-            groups.push(("large".into(), (op.large)(device).into_iter().map(|case| Trial { case, seed: options.seed, varied: false }).collect(), true));
+            groups.push((
+                "large".into(),
+                (op.large)(device)
+                    .into_iter()
+                    .map(|case| Trial { case, seed: options.seed, varied: false })
+                    .collect(),
+                true,
+            ));
         }
         for (label, trials, large) in groups.into_iter().filter(|(_, trials, _)| !trials.is_empty()) {
             let judge = |trial: &Trial| Outcome { trial: trial.clone(), worst: judge(trial, device, large) };
-            let outcomes = if large { trials.iter().map(judge).collect() } else { map_on_threads(&trials, judge) };
+            let outcomes =
+                if large { trials.iter().map(judge).collect() } else { map_on_threads(&trials, judge) };
             failed += summarise(op, &label, &outcomes);
             if outcomes.iter().any(|outcome| !outcome.worst.passes()) {
-                let (seed, random, large) = (options.seed, options.random, if large { " --large" } else { "" });
-                println!("  replay: cargo xtask run-parity --device {device} --op {} --seed {seed} --random {random}{large}", op.name);
+                let (seed, random, large) =
+                    (options.seed, options.random, if large { " --large" } else { "" });
+                println!(
+                    "  replay: cargo xtask run-parity --device {device} --op {} --seed {seed} --random {random}{large}",
+                    op.name
+                );
             }
             report.extend(outcomes.iter().map(|Outcome { trial, worst }| {
                 json!({"op": op.name, "case": format!("{trial:?}"), "passed": worst.passes(), "error": worst.error, "bound": worst.bound, "at": worst.place})
@@ -70,7 +85,8 @@ pub fn run(options: &Options) -> Result<()> {
 fn trials(op: &Op, dtype: DType, options: &Options) -> Vec<Trial> {
     let mut runner = TestRunner::new(Config { rng_seed: RngSeed::Fixed(options.seed), ..Config::default() });
     let strategy = (op.arbitrary)(dtype);
-    let random = (0..options.random).map(|_| (strategy.new_tree(&mut runner).expect("no filters").current(), true));
+    let random =
+        (0..options.random).map(|_| (strategy.new_tree(&mut runner).expect("no filters").current(), true));
     let fixed = (op.cases)(dtype).into_iter().flat_map(|case| [(case.clone(), false), (case, true)]);
     let seeds = (0..).map(|index| options.seed.wrapping_mul(1_000_003).wrapping_add(index));
     fixed.chain(random).zip(seeds).map(|((case, varied), seed)| Trial { case, seed, varied }).collect()
@@ -93,9 +109,19 @@ fn judge(trial: &Trial, device: Device, large: bool) -> Worst {
 /// Prints one line, and one more for each failure. Returns how many failed.
 fn summarise(op: &Op, label: &str, outcomes: &[Outcome]) -> usize {
     let failures: Vec<_> = outcomes.iter().filter(|outcome| !outcome.worst.passes()).collect();
-    let worst = outcomes.iter().map(|outcome| &outcome.worst).max_by(|a, b| a.ratio().total_cmp(&b.ratio())).expect("a case");
+    let worst = outcomes
+        .iter()
+        .map(|outcome| &outcome.worst)
+        .max_by(|a, b| a.ratio().total_cmp(&b.ratio()))
+        .expect("a case");
     let verdict = if failures.is_empty() { "ok" } else { "FAILED" };
-    println!("{:<15} {label:<6} {:>5} {:>12.2e} {:>10.2e}  {verdict}", op.name, outcomes.len(), worst.error, worst.bound);
+    println!(
+        "{:<15} {label:<6} {:>5} {:>12.2e} {:>10.2e}  {verdict}",
+        op.name,
+        outcomes.len(),
+        worst.error,
+        worst.bound
+    );
     failures.iter().for_each(|Outcome { trial, worst }| println!("  {trial:?}\n    {worst}"));
     failures.len()
 }

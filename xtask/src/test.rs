@@ -26,7 +26,16 @@ pub fn run_all(options: &Options) -> Result<()> {
     tool("ruff", &["format", "--check", "--no-cache"])?;
     tool("ruff", &["check", "--no-cache"])?;
     tool("mypy", &[])?;
-    run(&mut cargo(&["clippy", "--release", "--locked", "--workspace", "--all-targets", "--", "--deny", "warnings"]))?;
+    run(&mut cargo(&[
+        "clippy",
+        "--release",
+        "--locked",
+        "--workspace",
+        "--all-targets",
+        "--",
+        "--deny",
+        "warnings",
+    ]))?;
 
     let script = "import sysconfig; print(sysconfig.get_path('purelib') + '/nvidia/cu13/lib')";
     let nvrtc = output(Command::new(tools.join("python")).args(["-c", script]))?;
@@ -38,18 +47,24 @@ pub fn run_all(options: &Options) -> Result<()> {
         command.args(args);
         command
     };
-    run(xtask(&["compile-kernels"]).env("BACKFUSE_CUDA_LIBS", nvrtc.trim()).env("BACKFUSE_CACHE", root().join("target/kernels")))?;
+    run(xtask(&["compile-kernels"])
+        .env("BACKFUSE_CUDA_LIBS", nvrtc.trim())
+        .env("BACKFUSE_CACHE", root().join("target/kernels")))?;
 
     run(&mut cargo(&["test", "--release", "--locked", "--workspace"]))?;
     for level in backfuse_cpu::simd::Level::supported().iter().skip(1) {
-        run(cargo(&["test", "--release", "--workspace", "--test", "suite"]).env("BACKFUSE_CPU", level.name()))?;
+        run(
+            cargo(&["test", "--release", "--workspace", "--test", "suite"]).env("BACKFUSE_CPU", level.name())
+        )?;
     }
     for device in backfuse::Device::all()? {
         let thorough: &[_] = if options.full { &["--large", "--random", "300"] } else { &[] };
         run(xtask(&["run-parity", "--device", &device.to_string()]).args(thorough))?;
     }
     if options.full {
-        run(cargo(&["clippy", "--locked", "--target-dir", "target/candle"]).args(CANDLE_PEER).args(["--", "--deny", "warnings"]))?;
+        run(cargo(&["clippy", "--locked", "--target-dir", "target/candle"])
+            .args(CANDLE_PEER)
+            .args(["--", "--deny", "warnings"]))?;
     }
     Ok(())
 }

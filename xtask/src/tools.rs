@@ -36,7 +36,10 @@ pub fn run(command: &mut Command) -> Result<()> {
 
 /// What a program prints.
 pub fn output(command: &mut Command) -> Result<String> {
-    let output = command.stderr(Stdio::inherit()).output().with_context(|| format!("starting {:?}", command.get_program()))?;
+    let output = command
+        .stderr(Stdio::inherit())
+        .output()
+        .with_context(|| format!("starting {:?}", command.get_program()))?;
     ensure!(output.status.success(), "{:?} ended with {}", command.get_program(), output.status);
     Ok(String::from_utf8(output.stdout)?)
 }

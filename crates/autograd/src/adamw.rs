@@ -21,11 +21,18 @@ pub struct AdamW {
 impl AdamW {
     /// `parameters` are distinct trainable leaves on one device.
     pub fn new(parameters: &[Var], options: Options) -> Result<AdamW> {
-        let first = parameters.first().ok_or_else(|| Error::argument("adamw", "parameters", "empty", "at least one"))?;
+        let first = parameters
+            .first()
+            .ok_or_else(|| Error::argument("adamw", "parameters", "empty", "at least one"))?;
         let (ctx, mut seen) = (Context::current(first.device())?, HashSet::new());
         let with_state = |parameter: &Var| match seen.insert(std::ptr::from_ref(parameter.leaf("adamw")?)) {
             true => Ok((parameter.clone(), State::new(&ctx, parameter.value())?)),
-            false => Err(Error::argument("adamw", "parameters", format_args!("listing {parameter:?} twice"), "a tied weight once")),
+            false => Err(Error::argument(
+                "adamw",
+                "parameters",
+                format_args!("listing {parameter:?} twice"),
+                "a tied weight once",
+            )),
         };
         Ok(AdamW {
             options,
@@ -41,11 +48,20 @@ impl AdamW {
         let mut updated = Vec::new();
         for (index, (parameter, state)) in self.parameters.iter().enumerate() {
             if let Some(grad) = parameter.grad() {
-                adamw(&ctx, parameter.value(), &grad, state, &self.steps.narrow(0, index, 1)?.into(), &self.options)?;
+                adamw(
+                    &ctx,
+                    parameter.value(),
+                    &grad,
+                    state,
+                    &self.steps.narrow(0, index, 1)?.into(),
+                    &self.options,
+                )?;
                 updated.push(index);
             }
         }
-        updated.chunk_by(|a, b| a + 1 == *b).try_for_each(|run| accumulate(&ctx, &self.steps.narrow(0, run[0], run.len())?, &self.one))
+        updated
+            .chunk_by(|a, b| a + 1 == *b)
+            .try_for_each(|run| accumulate(&ctx, &self.steps.narrow(0, run[0], run.len())?, &self.one))
     }
 
     /// Calls [`Var::zero_grad`] on every parameter.

@@ -24,7 +24,12 @@ pub fn backward(roots: &[(&Edge, &Tensor)], options: BackwardOptions) -> Result<
     check(roots.iter().map(|(edge, _)| &*edge.node))?;
     let mut pending = Pending::default();
     for (edge, upstream) in roots {
-        pending.send(&Context::current(upstream.device())?, "backward", edge, Gradient::Dense(Tensor::clone(upstream)))?;
+        pending.send(
+            &Context::current(upstream.device())?,
+            "backward",
+            edge,
+            Gradient::Dense(Tensor::clone(upstream)),
+        )?;
     }
 
     let mut leaves = Vec::new();
@@ -58,7 +63,9 @@ pub fn backward(roots: &[(&Edge, &Tensor)], options: BackwardOptions) -> Result<
         }
     }
     // Last, so that an op which fails leaves these gradients as they were.
-    leaves.into_iter().try_for_each(|(leaf, form, sum)| leaf.receive(&Context::current(form.device)?, form, sum))
+    leaves
+        .into_iter()
+        .try_for_each(|(leaf, form, sum)| leaf.receive(&Context::current(form.device)?, form, sum))
 }
 
 /// Fails if any op that backward would reach would refuse.

@@ -48,7 +48,12 @@ pub trait Backward: Send + Sync {
     fn check(&self, op: &'static str) -> Result<()>;
 
     /// Takes a gradient for each output that was used, and gives `emit` one for each input, in order.
-    fn run(&self, ctx: &Context, upstream: &[Option<Tensor>], emit: &mut dyn FnMut(Option<Gradient>)) -> Result<()>;
+    fn run(
+        &self,
+        ctx: &Context,
+        upstream: &[Option<Tensor>],
+        emit: &mut dyn FnMut(Option<Gradient>),
+    ) -> Result<()>;
 }
 
 /// What a gradient must look like.
@@ -66,7 +71,8 @@ impl Form {
 
     #[inline]
     pub fn check(&self, op: &'static str, argument: &'static str, tensor: &Tensor) -> Result<()> {
-        if tensor.shape() == &self.shape[..] && tensor.dtype() == self.dtype && tensor.device() == self.device {
+        if tensor.shape() == &self.shape[..] && tensor.dtype() == self.dtype && tensor.device() == self.device
+        {
             return Ok(());
         }
         let expected = format_args!("{} {:?} on {}", self.dtype, self.shape, self.device);
@@ -134,7 +140,12 @@ impl Drop for Node {
         // The queue is gone while the thread exits, so only the edges can be followed.
         let mut edges: Vec<Edge> = remains.into_iter().flat_map(|(inputs, _)| inputs).flatten().collect();
         while let Some(edge) = edges.pop() {
-            edges.extend(Arc::into_inner(edge.node).into_iter().flat_map(|mut node| std::mem::take(&mut node.inputs)).flatten());
+            edges.extend(
+                Arc::into_inner(edge.node)
+                    .into_iter()
+                    .flat_map(|mut node| std::mem::take(&mut node.inputs))
+                    .flatten(),
+            );
         }
     }
 }

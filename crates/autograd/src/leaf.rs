@@ -22,7 +22,9 @@ impl Sum {
             (Gradient::Zero, _) => {}
             (Gradient::AddInto(add_into), _) => self.sparse.push(add_into),
             (Gradient::Dense(addend), None) => self.dense = Some(addend),
-            (Gradient::Dense(addend), Some(total)) if total.is_exclusive() => accumulate(ctx, total, &addend)?,
+            (Gradient::Dense(addend), Some(total)) if total.is_exclusive() => {
+                accumulate(ctx, total, &addend)?
+            }
             (Gradient::Dense(addend), Some(total)) if addend.is_exclusive() => {
                 accumulate(ctx, &addend, total)?;
                 *total = addend;

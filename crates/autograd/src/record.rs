@@ -75,7 +75,9 @@ pub fn apply<S: SavedState, G: Into<Gradient>, const I: usize>(
         op,
         inputs,
         |ctx, inputs, needs| forward(ctx, inputs, needs).map(|(output, saved)| ([output], saved)),
-        move |ctx, saved, [upstream], needs| backward(ctx, saved, upstream.expect("the only output was used"), needs),
+        move |ctx, saved, [upstream], needs| {
+            backward(ctx, saved, upstream.expect("the only output was used"), needs)
+        },
     )?;
     Ok(output)
 }
@@ -86,7 +88,10 @@ pub fn apply_many<S: SavedState, G: Into<Gradient>, const I: usize, const O: usi
     op: &'static str,
     inputs: [&Var; I],
     forward: impl FnOnce(&Context, [&Tensor; I], [bool; I]) -> Result<([Tensor; O], S)>,
-    backward: impl Fn(&Context, &S, [Option<&Tensor>; O], [bool; I]) -> Result<[Option<G>; I]> + Send + Sync + 'static,
+    backward: impl Fn(&Context, &S, [Option<&Tensor>; O], [bool; I]) -> Result<[Option<G>; I]>
+    + Send
+    + Sync
+    + 'static,
 ) -> Result<[Var; O]> {
     const { assert!(I > 0 && O > 0, "an op has an input and an output") };
     let needs = inputs.map(|input| input.requires_grad() && is_recording());
@@ -99,7 +104,8 @@ pub fn apply_many<S: SavedState, G: Into<Gradient>, const I: usize, const O: usi
     }
     let (outputs, saved) = run(inputs, |ctx, values| forward(ctx, values, needs))?;
     let recorded: Arc<dyn Backward> = Arc::new(Recorded::<_, _, I, O> { saved, backward, needs });
-    let node = Node::new(op, edges, outputs.iter().map(Form::of).collect(), Kind::Op(Mutex::new(Some(recorded))));
+    let node =
+        Node::new(op, edges, outputs.iter().map(Form::of).collect(), Kind::Op(Mutex::new(Some(recorded))));
     let mut edges = std::iter::repeat_n(node, O).enumerate().map(|(output, node)| Edge { node, output });
     Ok(outputs.map(|value| Var::produced(value, edges.next(), &inputs)))
 }
@@ -118,7 +124,10 @@ pub fn apply_without_backward<const I: usize>(
 }
 
 #[inline]
-fn run<T, const I: usize>(inputs: [&Var; I], forward: impl FnOnce(&Context, [&Tensor; I]) -> Result<T>) -> Result<T> {
+fn run<T, const I: usize>(
+    inputs: [&Var; I],
+    forward: impl FnOnce(&Context, [&Tensor; I]) -> Result<T>,
+) -> Result<T> {
     forward(&Context::current(inputs[0].device())?, inputs.map(Var::value))
 }
 
@@ -136,8 +145,18 @@ where
         self.saved.check(op)
     }
 
-    fn run(&self, ctx: &Context, upstream: &[Option<Tensor>], emit: &mut dyn FnMut(Option<Gradient>)) -> Result<()> {
-        let gradients = (self.backward)(ctx, &self.saved, std::array::from_fn(|output| upstream[output].as_ref()), self.needs)?;
+    fn run(
+        &self,
+        ctx: &Context,
+        upstream: &[Option<Tensor>],
+        emit: &mut dyn FnMut(Option<Gradient>),
+    ) -> Result<()> {
+        let gradients = (self.backward)(
+            ctx,
+            &self.saved,
+            std::array::from_fn(|output| upstream[output].as_ref()),
+            self.needs,
+        )?;
         gradients.into_iter().for_each(|gradient| emit(gradient.map(Into::into)));
         Ok(())
     }

@@ -51,9 +51,15 @@ impl Var {
     /// [`detach`](Var::detach)ed first, so that a graph is never cut by accident.
     pub fn trainable(self) -> Result<Var> {
         if !self.dtype().is_float() || self.requires_grad() {
-            return Err(Error::argument("trainable", "self", format_args!("{self:?}"), "an untracked float tensor"));
+            return Err(Error::argument(
+                "trainable",
+                "self",
+                format_args!("{self:?}"),
+                "an untracked float tensor",
+            ));
         }
-        let node = Node::new("leaf", Inputs::new(), smallvec![Form::of(&self.value)], Kind::Leaf(Box::default()));
+        let node =
+            Node::new("leaf", Inputs::new(), smallvec![Form::of(&self.value)], Kind::Leaf(Box::default()));
         Ok(Var { edge: Some(Edge { node, output: 0 }), ..self })
     }
 
@@ -122,7 +128,12 @@ impl Var {
     /// Adds this single number's gradient to every trainable leaf that it depends on, and frees the graph.
     pub fn backward(&self) -> Result<()> {
         if self.value.numel() != 1 {
-            return Err(Error::shape("backward", "self", self.shape(), "one element; use `backward_with` for more"));
+            return Err(Error::shape(
+                "backward",
+                "self",
+                self.shape(),
+                "one element; use `backward_with` for more",
+            ));
         }
         let one = full(&Context::current(self.device())?, self.shape(), self.dtype(), 1.0)?;
         self.backward_with(&one, BackwardOptions::default())
@@ -135,23 +146,40 @@ impl Var {
 
     /// One backward from several values, each with its upstream gradient.
     pub fn backward_from(roots: &[(&Var, &Tensor)], options: BackwardOptions) -> Result<()> {
-        let untracked = || Error::argument("backward", "self", "not tracked", "a value computed from a trainable one, outside `no_grad`");
-        let edges = roots.iter().map(|&(root, upstream)| Ok((root.checked_edge("backward")?.ok_or_else(untracked)?, upstream)));
+        let untracked = || {
+            Error::argument(
+                "backward",
+                "self",
+                "not tracked",
+                "a value computed from a trainable one, outside `no_grad`",
+            )
+        };
+        let edges = roots
+            .iter()
+            .map(|&(root, upstream)| Ok((root.checked_edge("backward")?.ok_or_else(untracked)?, upstream)));
         engine::backward(&edges.collect::<Result<Vec<_>>>()?, options)
     }
 
     /// An op's output. Integer outputs have no gradient.
     #[inline]
     pub(crate) fn produced(value: Tensor, edge: Option<Edge>, inputs: &[&Var]) -> Var {
-        let views_leaf = inputs.iter().any(|input| input.requires_grad() && input.version.is_none() && input.value.shares_storage(&value));
-        Var { version: (!views_leaf).then(|| value.version()), edge: edge.filter(|_| value.dtype().is_float()), value }
+        let views_leaf = inputs.iter().any(|input| {
+            input.requires_grad() && input.version.is_none() && input.value.shares_storage(&value)
+        });
+        Var {
+            version: (!views_leaf).then(|| value.version()),
+            edge: edge.filter(|_| value.dtype().is_float()),
+            value,
+        }
     }
 
     /// Fails if the value was overwritten, since the graph would then describe other numbers.
     #[inline]
     pub(crate) fn checked_edge(&self, op: &'static str) -> Result<Option<&Edge>> {
         match (&self.edge, self.version, self.value.version()) {
-            (Some(_), Some(expected), found) if expected != found => Err(Error::Modified { op, shape: self.shape().to_vec(), expected, found }),
+            (Some(_), Some(expected), found) if expected != found => {
+                Err(Error::Modified { op, shape: self.shape().to_vec(), expected, found })
+            }
             (edge, ..) => Ok(edge.as_ref()),
         }
     }

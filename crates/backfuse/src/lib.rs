@@ -7,7 +7,8 @@ pub use backfuse_optim::Options as AdamWOptions;
 pub use backfuse_rope::Tables as RopeTables;
 pub use backfuse_sdpa::{Causal, Options as SdpaOptions};
 pub use backfuse_tensor::{
-    Allocator, Backend, Context, DType, Device, Element, Error, ForeignMemory, Layout, Result, SavedTensor, Scalar, Tensor,
+    Allocator, Backend, Context, DType, Device, Element, Error, ForeignMemory, Layout, Result, SavedTensor,
+    Scalar, Tensor,
 };
 pub use backfuse_xent::{Options as XentOptions, Reduction};
 pub use half::{bf16, f16};

@@ -34,7 +34,9 @@ pub enum Error {
     GraphFreed { op: &'static str },
 
     /// Backward reached an op whose stored gradient was scaled in place.
-    #[error("{op}: an earlier backward scaled its stored gradient in place; turn `in_place` off to run another")]
+    #[error(
+        "{op}: an earlier backward scaled its stored gradient in place; turn `in_place` off to run another"
+    )]
     Spent { op: &'static str },
 
     /// An op without a gradient was given a tracked input.
@@ -57,7 +59,12 @@ pub enum Error {
 impl Error {
     /// An [`Error::Argument`].
     #[cold]
-    pub fn argument(op: &'static str, argument: &'static str, got: impl Display, expected: impl Display) -> Self {
+    pub fn argument(
+        op: &'static str,
+        argument: &'static str,
+        got: impl Display,
+        expected: impl Display,
+    ) -> Self {
         Error::Argument { op, argument, got: got.to_string(), expected: expected.to_string() }
     }
 

@@ -122,7 +122,12 @@ impl Layout {
         };
         if step == 0 || end > size {
             let got = format_args!("{len} positions from {start} in steps of {step}");
-            return Err(Error::argument("slice", "range", got, format_args!("steps above 0, within 0..{size}")));
+            return Err(Error::argument(
+                "slice",
+                "range",
+                got,
+                format_args!("steps above 0, within 0..{size}"),
+            ));
         }
         let mut sliced = self.clone();
         sliced.shape[axis] = len;
@@ -161,7 +166,12 @@ impl Layout {
     pub fn broadcast_to(&self, shape: &[usize]) -> Result<Layout> {
         check_size(shape)?;
         if broadcast_shapes(&self.shape, shape).as_deref() != Some(shape) {
-            return Err(Error::shape("broadcast", "input", &self.shape, format_args!("one that broadcasts to {shape:?}")));
+            return Err(Error::shape(
+                "broadcast",
+                "input",
+                &self.shape,
+                format_args!("one that broadcasts to {shape:?}"),
+            ));
         }
         let mut strides = Dims::from_elem(0, shape.len() - self.shape.len());
         strides.extend(self.axes().map(|(len, stride)| if len == 1 { 0 } else { stride }));

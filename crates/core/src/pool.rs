@@ -76,7 +76,12 @@ impl<B> Default for Pool<B> {
 impl<B> Pool<B> {
     /// A block of at least `bytes` and its true size. Only blocks given back on the same `queue` are
     /// reused, because another stream may still be working on the rest.
-    pub fn take(&self, queue: u64, bytes: usize, allocate: impl Fn(usize) -> Option<B>) -> Option<(B, usize)> {
+    pub fn take(
+        &self,
+        queue: u64,
+        bytes: usize,
+        allocate: impl Fn(usize) -> Option<B>,
+    ) -> Option<(B, usize)> {
         let size = if Mode::current() == Mode::Off { bytes.max(1) } else { size_class(bytes)? };
         let reused = self.idle.lock().pop((queue, size));
         let block = reused.or_else(|| {

@@ -71,7 +71,10 @@ impl Real {
     }
 
     /// The products of matching elements, summed in order as a matrix product does.
-    pub fn dot<'a>(first: impl IntoIterator<Item = &'a Real>, second: impl IntoIterator<Item = &'a Real>) -> Real {
+    pub fn dot<'a>(
+        first: impl IntoIterator<Item = &'a Real>,
+        second: impl IntoIterator<Item = &'a Real>,
+    ) -> Real {
         Real::sum_in_order(first.into_iter().zip(second).map(|(&a, &b)| a * b))
     }
 

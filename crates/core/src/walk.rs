@@ -21,7 +21,9 @@ impl<const N: usize> Walk<N> {
         for (axis, &len) in shape.iter().enumerate().rev().filter(|&(_, &len)| len != 1) {
             let steps = strides.map(|strides| strides[axis]);
             match axes.last_mut() {
-                Some((inner_len, inner)) if (0..N).all(|i| steps[i] == inner[i] * *inner_len) => *inner_len *= len,
+                Some((inner_len, inner)) if (0..N).all(|i| steps[i] == inner[i] * *inner_len) => {
+                    *inner_len *= len
+                }
                 _ => axes.push((len, steps)),
             }
         }

@@ -112,7 +112,9 @@ impl<'a> FloatsMut<'a> {
     /// Pieces of `len` elements; the last may be shorter.
     #[inline]
     pub fn chunks(self, len: usize) -> impl ExactSizeIterator<Item = FloatsMut<'a>> {
-        self.bytes.chunks_mut(len.max(1) << shift(self.dtype)).map(move |bytes| FloatsMut::new(bytes, self.dtype))
+        self.bytes
+            .chunks_mut(len.max(1) << shift(self.dtype))
+            .map(move |bytes| FloatsMut::new(bytes, self.dtype))
     }
 
     /// Rounds and stores one element.

@@ -4,7 +4,10 @@ use std::{marker::PhantomData, ops::Range};
 
 use backfuse_core::DType;
 
-use crate::{Floats, FloatsMut, simd::{self, Kernel, Simd, Stores, Vectors}};
+use crate::{
+    Floats, FloatsMut,
+    simd::{self, Kernel, Simd, Stores, Vectors},
+};
 
 /// A shared matrix whose rows are dense.
 #[derive(Clone, Copy)]
@@ -76,7 +79,9 @@ impl<'a> MatrixMut<'a> {
         assert!(row < self.rows);
         let size = self.dtype.size();
         // SAFETY: `new` checked that every row lies in the borrowed slice, and splits stay inside it.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.pitch * size), self.cols * size) };
+        let bytes = unsafe {
+            std::slice::from_raw_parts_mut(self.start.add(row * self.pitch * size), self.cols * size)
+        };
         FloatsMut::new(bytes, self.dtype)
     }
 
@@ -91,7 +96,11 @@ impl<'a> MatrixMut<'a> {
     }
 
     /// Tiles of at most `height` × `width`, row by row, each with the row and column where it starts.
-    pub fn tiles(self, height: usize, width: usize) -> impl ExactSizeIterator<Item = (usize, usize, Self)> + Send {
+    pub fn tiles(
+        self,
+        height: usize,
+        width: usize,
+    ) -> impl ExactSizeIterator<Item = (usize, usize, Self)> + Send {
         let (height, width) = (height.max(1), width.max(1));
         let across = self.cols.div_ceil(width);
         (0..self.rows.div_ceil(height) * across).map(move |tile| {
@@ -109,7 +118,12 @@ impl<'a> MatrixMut<'a> {
 
     /// Private, because callers must consume `self` and hand out only disjoint parts.
     fn part(&self, rows: Range<usize>, cols: Range<usize>) -> Self {
-        assert!(rows.start <= rows.end && rows.end <= self.rows && cols.start <= cols.end && cols.end <= self.cols);
+        assert!(
+            rows.start <= rows.end
+                && rows.end <= self.rows
+                && cols.start <= cols.end
+                && cols.end <= self.cols
+        );
         let start = self.start.wrapping_add((rows.start * self.pitch + cols.start) * self.dtype.size());
         MatrixMut { start, rows: rows.len(), cols: cols.len(), ..*self }
     }

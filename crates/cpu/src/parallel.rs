@@ -108,7 +108,9 @@ pub fn scratch_len(lens: &[usize]) -> usize {
 
 /// Cuts a thread's scratch into parts that each start a cache line.
 pub fn carve<const N: usize>(mut scratch: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {
-    lens.map(|len| scratch.split_off_mut(..len.next_multiple_of(CACHE_LINE)).expect("scratch of `scratch_len`"))
+    lens.map(|len| {
+        scratch.split_off_mut(..len.next_multiple_of(CACHE_LINE)).expect("scratch of `scratch_len`")
+    })
 }
 
 /// Follows `tasks` if there are any, and is `None` for ever if not. For zipping outputs that may be unwanted.

@@ -6,7 +6,8 @@ use backfuse_core::{DType, Error, Result};
 use cudarc::cublaslt::{
     result::{self, CublasError},
     sys::{
-        self, cublasLtMatmulDescAttributes_t as DescAttribute, cublasLtMatmulPreferenceAttributes_t as Preference,
+        self, cublasLtMatmulDescAttributes_t as DescAttribute,
+        cublasLtMatmulPreferenceAttributes_t as Preference,
         cublasLtMatrixLayoutAttribute_t as LayoutAttribute,
     },
 };
@@ -50,10 +51,12 @@ impl Gemm {
     pub const WORKSPACE: usize = 32 << 20;
 }
 
+type Plans = FxHashMap<(Gemm, [u32; 3]), Arc<Plan>>;
+
 pub(crate) struct Blas {
     handle: sys::cublasLtHandle_t,
     /// By problem and by the alignment of its three addresses.
-    plans: Mutex<FxHashMap<(Gemm, [u32; 3]), Arc<Plan>>>,
+    plans: Mutex<Plans>,
 }
 
 struct Plan {
@@ -74,12 +77,18 @@ impl Stream {
     /// # Safety
     /// The addresses must hold what `gemm` describes, and `workspace` [`Gemm::WORKSPACE`] bytes, aligned to 256.
     pub unsafe fn gemm(&self, gemm: &Gemm, addresses: [u64; 3], workspace: u64) -> Result<()> {
-        let failure = |CublasError(status)| Error::Vendor { call: "cuBLASLt", message: format!("{status:?} for {gemm:?}") };
+        let failure = |CublasError(status)| Error::Vendor {
+            call: "cuBLASLt",
+            message: format!("{status:?} for {gemm:?}"),
+        };
         tracing::Span::current().record("kernel", "cuBLASLt");
         self.gpu().bind()?;
         let blas = self.gpu().blas.get_or_try_init(|| {
             libraries::load_cublaslt()?;
-            Ok::<_, Error>(Blas { handle: result::create_handle().map_err(failure)?, plans: Mutex::default() })
+            Ok::<_, Error>(Blas {
+                handle: result::create_handle().map_err(failure)?,
+                plans: Mutex::default(),
+            })
         })?;
         let alignments = std::array::from_fn(|index| {
             let GemmOperand { dtype, batch_stride, .. } = gemm.operands[index];
@@ -93,7 +102,24 @@ impl Stream {
         unsafe {
             let (workspace, stream) = (workspace as *mut c_void, self.raw().cast());
             let (handle, description, algorithm) = (blas.handle, plan.description, &plan.algorithm);
-            result::matmul(handle, description, alpha, beta, right, a, left, b, out, c, out, c, algorithm, workspace, Gemm::WORKSPACE, stream)
+            result::matmul(
+                handle,
+                description,
+                alpha,
+                beta,
+                right,
+                a,
+                left,
+                b,
+                out,
+                c,
+                out,
+                c,
+                algorithm,
+                workspace,
+                Gemm::WORKSPACE,
+                stream,
+            )
         }
         .map_err(failure)
     }
@@ -113,15 +139,24 @@ impl Blas {
         Ok(plans.entry((*gemm, alignments)).or_insert(Arc::new(plan)).clone())
     }
 
-    fn choose_algorithm(&self, plan: &Plan, [left, right, out]: [u32; 3]) -> Result<sys::cublasLtMatmulAlgo_t, CublasError> {
+    fn choose_algorithm(
+        &self,
+        plan: &Plan,
+        [left, right, out]: [u32; 3],
+    ) -> Result<sys::cublasLtMatmulAlgo_t, CublasError> {
         let preference = result::create_matmul_pref()?;
         // Split sums must be combined in f32, not in the output's dtype.
         let in_f32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         // SAFETY: each attribute has the type that cuBLASLt documents, and the preference is destroyed once.
         unsafe {
-            let set = |attribute, value: &[u8]| result::set_matmul_pref_attribute(preference, attribute, value.as_ptr().cast(), value.len());
+            let set = |attribute, value: &[u8]| {
+                result::set_matmul_pref_attribute(preference, attribute, value.as_ptr().cast(), value.len())
+            };
             let choose = || {
-                set(Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &(Gemm::WORKSPACE as u64).to_ne_bytes())?;
+                set(
+                    Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                    &(Gemm::WORKSPACE as u64).to_ne_bytes(),
+                )?;
                 set(Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &in_f32.to_ne_bytes())?;
                 set(Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, &right.to_ne_bytes())?;
                 set(Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, &left.to_ne_bytes())?;
@@ -149,13 +184,24 @@ impl Plan {
             layouts: [std::ptr::null_mut(); 3],
             algorithm: sys::cublasLtMatmulAlgo_t { data: [0; 8] },
         };
-        for (attribute, operand) in [(DescAttribute::CUBLASLT_MATMUL_DESC_TRANSA, right), (DescAttribute::CUBLASLT_MATMUL_DESC_TRANSB, left)] {
+        for (attribute, operand) in [
+            (DescAttribute::CUBLASLT_MATMUL_DESC_TRANSA, right),
+            (DescAttribute::CUBLASLT_MATMUL_DESC_TRANSB, left),
+        ] {
             // CUBLAS_OP_N is 0 and CUBLAS_OP_T is 1.
             let operation = i32::from(operand.transposed);
             // SAFETY: the attribute is an i32.
-            unsafe { result::set_matmul_desc_attribute(plan.description, attribute, (&raw const operation).cast(), 4) }?;
+            unsafe {
+                result::set_matmul_desc_attribute(
+                    plan.description,
+                    attribute,
+                    (&raw const operation).cast(),
+                    4,
+                )
+            }?;
         }
-        let matrices = [(right, gemm.depth, gemm.cols), (left, gemm.rows, gemm.depth), (out, gemm.rows, gemm.cols)];
+        let matrices =
+            [(right, gemm.depth, gemm.cols), (left, gemm.rows, gemm.depth), (out, gemm.rows, gemm.cols)];
         for (layout, (operand, rows, cols)) in plan.layouts.iter_mut().zip(matrices) {
             let (dense, other) = if operand.transposed { (rows, cols) } else { (cols, rows) };
             let dtype = match operand.dtype {
@@ -167,8 +213,18 @@ impl Plan {
             let (count, stride) = (gemm.batch as i32, operand.batch_stride as i64);
             // SAFETY: the count is an i32 and the stride an i64.
             unsafe {
-                result::set_matrix_layout_attribute(*layout, LayoutAttribute::CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, (&raw const count).cast(), 4)?;
-                result::set_matrix_layout_attribute(*layout, LayoutAttribute::CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, (&raw const stride).cast(), 8)?;
+                result::set_matrix_layout_attribute(
+                    *layout,
+                    LayoutAttribute::CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+                    (&raw const count).cast(),
+                    4,
+                )?;
+                result::set_matrix_layout_attribute(
+                    *layout,
+                    LayoutAttribute::CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                    (&raw const stride).cast(),
+                    8,
+                )?;
             }
         }
         Ok(plan)

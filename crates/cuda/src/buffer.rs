@@ -50,7 +50,8 @@ impl Buffer {
             crate::gpu::During::during(result::ctx::synchronize(), "cuMemAlloc")?;
             return Err(Error::OutOfMemory { device: format!("cuda:{}", gpu.ordinal()), bytes });
         };
-        let buffer = Buffer { address: block.address, block: Some(block), size, home: Mutex::new(stream.clone()) };
+        let buffer =
+            Buffer { address: block.address, block: Some(block), size, home: Mutex::new(stream.clone()) };
         if Mode::current() == Mode::Poison {
             // SAFETY: the block holds `size` bytes.
             unsafe { stream.fill(buffer.address, Mode::POISON, size) }?;

@@ -79,7 +79,8 @@ impl Program {
         libraries::load_nvrtc()?;
         // The `a` target unlocks Hopper's `wgmma`.
         let target = format!("--gpu-architecture=sm_{arch}{}", if arch == 90 { "a" } else { "" });
-        let (text, options) = (self.text(), [target.as_str(), "--std=c++17", "--device-as-default-execution-space"]);
+        let (text, options) =
+            (self.text(), [target.as_str(), "--std=c++17", "--device-as-default-execution-space"]);
         let key = xxh3_128(format!("{:?} {options:?} {text}", nvrtc_version()?).as_bytes());
         let path = cache_folder().map(|folder| folder.join(format!("{key:032x}.cubin")));
         if let Some(cubin) = path.as_deref().and_then(read_cached) {
@@ -149,7 +150,9 @@ fn run_nvrtc(text: String, options: &[&str]) -> Result<Vec<u8>> {
             Ok(cubin)
         };
         let cubin = compile().map_err(|error| match result::get_program_log(program) {
-            Ok(log) if !log.is_empty() => failure(format!("{error}: {}", CStr::from_ptr(log.as_ptr()).to_string_lossy())),
+            Ok(log) if !log.is_empty() => {
+                failure(format!("{error}: {}", CStr::from_ptr(log.as_ptr()).to_string_lossy()))
+            }
             _ => failure(error),
         });
         result::destroy_program(program).map_err(failure)?;

@@ -31,9 +31,11 @@ pub struct Specs {
 
 impl Specs {
     /// The least that any supported card offers.
-    pub const PORTABLE: Specs = Specs { arch: OLDEST_ARCH, processors: 1, shared_memory: 99 << 10, clusters: false, wgmma: false };
+    pub const PORTABLE: Specs =
+        Specs { arch: OLDEST_ARCH, processors: 1, shared_memory: 99 << 10, clusters: false, wgmma: false };
     /// An H100, for plans made without a card.
-    pub const H100: Specs = Specs { arch: 90, processors: 132, shared_memory: 227 << 10, clusters: true, wgmma: true };
+    pub const H100: Specs =
+        Specs { arch: 90, processors: 132, shared_memory: 227 << 10, clusters: true, wgmma: true };
 }
 
 /// A card, opened once for the life of the process. It uses the primary context, as PyTorch does.
@@ -64,10 +66,13 @@ pub fn device_count() -> Result<usize> {
         }
         match result::init().and_then(|()| result::device::get_count()) {
             Ok(count) => Ok(count as usize),
-            Err(DriverError(sys::CUresult::CUDA_ERROR_NO_DEVICE | sys::CUresult::CUDA_ERROR_STUB_LIBRARY)) => Ok(0),
-            Err(DriverError(code)) => {
-                Err(Error::unavailable("cuda", format_args!("the driver did not start ({code:?}); reinstall it")))
-            }
+            Err(DriverError(
+                sys::CUresult::CUDA_ERROR_NO_DEVICE | sys::CUresult::CUDA_ERROR_STUB_LIBRARY,
+            )) => Ok(0),
+            Err(DriverError(code)) => Err(Error::unavailable(
+                "cuda",
+                format_args!("the driver did not start ({code:?}); reinstall it"),
+            )),
         }
     };
     COUNT.get_or_init(count).clone()
@@ -77,15 +82,22 @@ impl Gpu {
     /// The card with this number.
     pub fn get(ordinal: usize) -> Result<&'static Gpu> {
         static GPUS: OnceCell<Vec<OnceCell<Gpu>>> = OnceCell::new();
-        let gpus = GPUS.get_or_try_init(|| Ok::<_, Error>((0..device_count()?).map(|_| OnceCell::new()).collect()))?;
-        let missing = || Error::unavailable(format_args!("cuda:{ordinal}"), format_args!("{} NVIDIA cards were found", gpus.len()));
+        let gpus =
+            GPUS.get_or_try_init(|| Ok::<_, Error>((0..device_count()?).map(|_| OnceCell::new()).collect()))?;
+        let missing = || {
+            Error::unavailable(
+                format_args!("cuda:{ordinal}"),
+                format_args!("{} NVIDIA cards were found", gpus.len()),
+            )
+        };
         gpus.get(ordinal).ok_or_else(missing)?.get_or_try_init(|| Gpu::open(ordinal))
     }
 
     fn open(ordinal: usize) -> Result<Gpu> {
         let device = result::device::get(ordinal as i32).during("cuDeviceGet")?;
         // SAFETY: `device` came from the driver.
-        let attribute = |which| unsafe { result::device::get_attribute(device, which) }.during("cuDeviceGetAttribute");
+        let attribute =
+            |which| unsafe { result::device::get_attribute(device, which) }.during("cuDeviceGetAttribute");
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let arch = (major * 10 + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32;
         let mut specs = Specs {
@@ -93,7 +105,8 @@ impl Gpu {
             clusters: arch >= 90,
             wgmma: arch == 90,
             processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            shared_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+            shared_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+                as usize,
         };
         if std::env::var_os("BACKFUSE_CUDA_PORTABLE").is_some_and(|value| value == "1") {
             specs = Specs { arch, processors: specs.processors, ..Specs::PORTABLE };

@@ -83,9 +83,17 @@ struct Module {
 }
 
 impl Gpu {
-    fn function(&self, program: &Program, entry: &'static CStr, shared_memory: usize) -> Result<sys::CUfunction> {
+    fn function(
+        &self,
+        program: &Program,
+        entry: &'static CStr,
+        shared_memory: usize,
+    ) -> Result<sys::CUfunction> {
         let loaded = self.functions.0.read().get(program).map(|module| {
-            (module.raw, module.entries.iter().find(|(name, _)| *name == entry).map(|&(_, function)| function))
+            (
+                module.raw,
+                module.entries.iter().find(|(name, _)| *name == entry).map(|&(_, function)| function),
+            )
         });
         let raw = match loaded {
             Some((_, Some(function))) => return Ok(function),
@@ -100,11 +108,17 @@ impl Gpu {
         let function = unsafe {
             let function = result::module::get_function(raw, entry.into()).during("cuModuleGetFunction")?;
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            sys::cuFuncSetAttribute(function, limit, shared_memory as i32).result().during("cuFuncSetAttribute")?;
+            sys::cuFuncSetAttribute(function, limit, shared_memory as i32)
+                .result()
+                .during("cuFuncSetAttribute")?;
             function
         };
         let mut modules = self.functions.0.write();
-        modules.entry(program.clone()).or_insert(Module { raw, entries: Vec::new() }).entries.push((entry, function));
+        modules
+            .entry(program.clone())
+            .or_insert(Module { raw, entries: Vec::new() })
+            .entries
+            .push((entry, function));
         Ok(function)
     }
 
@@ -125,11 +139,18 @@ impl Stream {
     ///
     /// # Safety
     /// `args` must match the kernel's parameters, and the kernel must stay within the memory they point to.
-    pub unsafe fn launch(&self, program: &Program, entry: &'static CStr, grid: Grid, args: &[&dyn Arg]) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        program: &Program,
+        entry: &'static CStr,
+        grid: Grid,
+        args: &[&dyn Arg],
+    ) -> Result<()> {
         if grid.blocks == 0 {
             return Ok(());
         }
-        let too_many = |_| Error::argument("launch", "grid", format_args!("{} blocks", grid.blocks), "fewer than 2^31");
+        let too_many =
+            |_| Error::argument("launch", "grid", format_args!("{} blocks", grid.blocks), "fewer than 2^31");
         let blocks = i32::try_from(grid.blocks).map_err(too_many)? as u32;
         tracing::Span::current().record("kernel", entry.to_str().unwrap_or_default());
         self.gpu().bind()?;
@@ -140,10 +161,20 @@ impl Stream {
             arg.append(&mut words);
         }
         let first = words.as_mut_ptr();
-        let mut pointers: SmallVec<[*mut c_void; 24]> = starts.iter().map(|&at| first.wrapping_add(at).cast()).collect();
+        let mut pointers: SmallVec<[*mut c_void; 24]> =
+            starts.iter().map(|&at| first.wrapping_add(at).cast()).collect();
         let (threads, shared) = (grid.threads as u32, grid.shared_memory as u32);
         // SAFETY: the caller's promise. The driver copies the arguments before it returns.
-        unsafe { result::launch_kernel(function, (blocks, 1, 1), (threads, 1, 1), shared, self.raw(), &mut pointers) }
-            .during("cuLaunchKernel")
+        unsafe {
+            result::launch_kernel(
+                function,
+                (blocks, 1, 1),
+                (threads, 1, 1),
+                shared,
+                self.raw(),
+                &mut pointers,
+            )
+        }
+        .during("cuLaunchKernel")
     }
 }

@@ -23,10 +23,3 @@ pub use stream::Stream;
 pub fn pack_len(dtype: backfuse_core::DType, width: usize) -> usize {
     1 << (width | (16 / dtype.size())).trailing_zeros()
 }
-
-/// TEMPORARY tuning knob.
-pub fn knob(name: &str, default: usize) -> usize {
-    static ANY: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var("KNOBS").is_ok());
-    if !*ANY { return default; }
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}

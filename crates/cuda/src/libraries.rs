@@ -19,7 +19,9 @@ pub fn load_nvrtc() -> Result<()> {
 /// Makes cuBLASLt callable.
 pub fn load_cublaslt() -> Result<()> {
     static LOADED: OnceCell<()> = OnceCell::new();
-    LOADED.get_or_try_init(|| load(&["libcublasLt.so.1[23]"], "nvidia-cublas", cublaslt::sys::is_culib_present)).copied()
+    LOADED
+        .get_or_try_init(|| load(&["libcublasLt.so.1[23]"], "nvidia-cublas", cublaslt::sys::is_culib_present))
+        .copied()
 }
 
 fn load(files: &[&str], package: &str, is_present: unsafe fn() -> bool) -> Result<()> {

@@ -98,11 +98,13 @@ impl Stream {
     /// Holds back later work on this stream until what `other` has queued so far is done.
     pub(crate) fn wait_for(&self, other: &Stream) -> Result<()> {
         self.gpu.bind()?;
-        let event = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate")?;
+        let event =
+            result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate")?;
         // SAFETY: both streams are alive, and the driver keeps a destroyed event until it has fired.
         unsafe {
             let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
-            let waited = result::event::record(event, other.raw).and_then(|()| result::stream::wait_event(self.raw, event, flags));
+            let waited = result::event::record(event, other.raw)
+                .and_then(|()| result::stream::wait_event(self.raw, event, flags));
             waited.and(result::event::destroy(event)).during("cuStreamWaitEvent")
         }
     }

@@ -7,7 +7,9 @@ mod random;
 mod sum;
 
 pub use arrange::{aligned_rows, as_matrix, contiguous, reshape};
-pub use map::{accumulate, add, cast, copy, discard_if_faulted, exp, fill, full, mul, mul_assign, mul_as, scale};
+pub use map::{
+    accumulate, add, cast, copy, discard_if_faulted, exp, fill, full, mul, mul_as, mul_assign, scale,
+};
 pub use random::randn;
 pub use sum::{mean, sum, sum_of_squares, sum_to};
 

@@ -35,7 +35,8 @@ pub fn grad_add(ctx: &Context, main_grad: &Tensor, ids: &Tensor, out_grad: &Tens
     keys.sort_unstable();
 
     // A task ends where the id changes, so it owns a band of the main gradient.
-    let (workers, rows, mut table) = (parallel::workers(2 * out_grad.numel()), out_grad.read()?, main_grad.write()?);
+    let (workers, rows, mut table) =
+        (parallel::workers(2 * out_grad.numel()), out_grad.read()?, main_grad.write()?);
     let (mut keys, mut rest, mut first) = (&*keys, Some(table.matrix()), 0);
     let tasks = std::iter::from_fn(|| {
         let last = id(*keys.get(parallel::rows_per_task(width)).or(keys.last())?);
@@ -45,9 +46,14 @@ pub fn grad_add(ctx: &Context, main_grad: &Tensor, ids: &Tensor, out_grad: &Tens
         Some((own, std::mem::replace(&mut first, last + 1), band))
     });
     let scratch = ctx.empty(&[workers, parallel::scratch_len(&[width])], DType::F32)?;
-    parallel::for_each_with_scratch(workers, scratch.write()?.elements(), tasks, |sums, (keys, first, band)| {
-        simd::run(Stores::Cached, Task { keys, first, band, out_grad: rows.matrix(), sums });
-    });
+    parallel::for_each_with_scratch(
+        workers,
+        scratch.write()?.elements(),
+        tasks,
+        |sums, (keys, first, band)| {
+            simd::run(Stores::Cached, Task { keys, first, band, out_grad: rows.matrix(), sums });
+        },
+    );
     Ok(())
 }
 
@@ -70,12 +76,14 @@ impl Kernel for Task<'_> {
         for (at, &key) in self.keys.iter().enumerate() {
             let opens = at == 0 || id(self.keys[at - 1]) != id(key);
             let closes = self.keys.get(at + 1).is_none_or(|&next| id(next) != id(key));
-            let (addend, mut total) = (self.out_grad.row(key as u32 as usize), self.band.row(id(key) - self.first));
+            let (addend, mut total) =
+                (self.out_grad.row(key as u32 as usize), self.band.row(id(key) - self.first));
             vectors.blocks(
                 self.out_grad.cols,
                 #[inline(always)]
                 |block| {
-                    let sum = block.load(addend) + if opens { block.load(total.read()) } else { block.load(&*self.sums) };
+                    let sum = block.load(addend)
+                        + if opens { block.load(total.read()) } else { block.load(&*self.sums) };
                     if closes { block.store(&mut total, sum) } else { block.keep(self.sums, sum) }
                 },
             );

@@ -53,8 +53,10 @@ pub fn embed_grad_add(ctx: &Context, main_grad: &Tensor, ids: &Tensor, out_grad:
     check.float("out_grad", out_grad)?;
     check.writable("main_grad", main_grad)?;
     let pack = ctx.pack_len(main_grad);
-    let out_grad = if out_grad.shares_storage(main_grad) { &cast(ctx, out_grad, out_grad.dtype())? } else { out_grad };
-    let (table, ids, rows) = (aligned_rows(ctx, main_grad, pack)?, contiguous(ctx, ids)?, as_matrix(ctx, out_grad, pack)?);
+    let out_grad =
+        if out_grad.shares_storage(main_grad) { &cast(ctx, out_grad, out_grad.dtype())? } else { out_grad };
+    let (table, ids, rows) =
+        (aligned_rows(ctx, main_grad, pack)?, contiguous(ctx, ids)?, as_matrix(ctx, out_grad, pack)?);
     match ctx.backend() {
         Backend::Cpu => cpu::grad_add(ctx, &table, &ids, &rows)?,
         Backend::Cuda(stream) => cuda::grad_add(ctx, stream, &table, &ids, &rows)?,

@@ -8,7 +8,13 @@ pub fn lookup(table: &[Real], width: usize, ids: &[usize]) -> Vec<Real> {
 }
 
 /// `main_grad [.., width]`, of `dtype`, with each token's row of `out_grad` added to its id's row.
-pub fn grad_add(main_grad: &[Real], width: usize, ids: &[usize], out_grad: &[Real], dtype: DType) -> Vec<Real> {
+pub fn grad_add(
+    main_grad: &[Real],
+    width: usize,
+    ids: &[usize],
+    out_grad: &[Real],
+    dtype: DType,
+) -> Vec<Real> {
     let mut terms: Vec<_> = main_grad.iter().map(|&before| vec![before]).collect();
     for (token, &id) in ids.iter().enumerate() {
         (0..width).for_each(|col| terms[id * width + col].push(out_grad[token * width + col]));

@@ -19,8 +19,10 @@ const SLAB_WORDS: usize = 288;
 const PRODUCTS_PER_ELEMENT: usize = 16;
 
 pub fn product(ctx: &Context, left: &Operand, right: &Operand, out: &Tensor) -> Result<()> {
-    let (batch, rows, depth, cols) = (left.tensor.shape()[0], left.tensor.shape()[1], left.tensor.shape()[2], out.shape()[1]);
-    let work = out.numel().saturating_mul(depth) / PRODUCTS_PER_ELEMENT + left.tensor.numel() + right.tensor.numel();
+    let (batch, rows, depth, cols) =
+        (left.tensor.shape()[0], left.tensor.shape()[1], left.tensor.shape()[2], out.shape()[1]);
+    let work =
+        out.numel().saturating_mul(depth) / PRODUCTS_PER_ELEMENT + left.tensor.numel() + right.tensor.numel();
     let workers = parallel::workers(work);
     let plan = Plan::new(Packing::for_dtype(left.tensor.dtype()), [batch, rows, depth, cols], workers);
     let scratch = ctx.empty(&[workers, parallel::scratch_len(&plan.scratch_lens())], DType::F32)?;
@@ -28,11 +30,17 @@ pub fn product(ctx: &Context, left: &Operand, right: &Operand, out: &Tensor) -> 
     let tiles = out.matrix().bands(rows).flat_map(|(first, matrix)| {
         matrix.tiles(plan.height, plan.width).map(move |tile| (first / rows, tile))
     });
-    parallel::for_each_with_scratch(workers, scratch.write()?.elements(), tiles, |scratch, (index, (row, col, tile))| {
-        let left = Strip::new(left, left_data.floats(), index, !left.transposed, row..row + tile.rows());
-        let right = Strip::new(right, right_data.floats(), index, right.transposed, col..col + tile.cols());
-        plan.fill_tile(scratch, &left, &right, tile);
-    });
+    parallel::for_each_with_scratch(
+        workers,
+        scratch.write()?.elements(),
+        tiles,
+        |scratch, (index, (row, col, tile))| {
+            let left = Strip::new(left, left_data.floats(), index, !left.transposed, row..row + tile.rows());
+            let right =
+                Strip::new(right, right_data.floats(), index, right.transposed, col..col + tile.cols());
+            plan.fill_tile(scratch, &left, &right, tile);
+        },
+    );
     Ok(())
 }
 
@@ -104,7 +112,15 @@ impl Plan {
                     packing.pack_steps(source, panel, panel_pitch);
                 }
                 let (right, out) = ((&*panel, panel_pitch), (&mut sums[col..], self.sums_pitch()));
-                packing.multiply(Product { left, right, out, rows, cols: panel_cols, depth, accumulate: start > 0 });
+                packing.multiply(Product {
+                    left,
+                    right,
+                    out,
+                    rows,
+                    cols: panel_cols,
+                    depth,
+                    accumulate: start > 0,
+                });
             }
         }
         convert(Matrix { data: Floats::from(&*sums), rows, cols, pitch: self.sums_pitch() }, 1.0, tile);
@@ -120,13 +136,28 @@ struct Strip<'a> {
 }
 
 impl<'a> Strip<'a> {
-    fn new(operand: &Operand, data: Floats<'a>, index: usize, runs_along_depth: bool, outer: Range<usize>) -> Self {
-        Strip { data: data.skip(index * operand.tensor.strides()[0]), pitch: operand.pitch, runs_along_depth, first: outer.start }
+    fn new(
+        operand: &Operand,
+        data: Floats<'a>,
+        index: usize,
+        runs_along_depth: bool,
+        outer: Range<usize>,
+    ) -> Self {
+        Strip {
+            data: data.skip(index * operand.tensor.strides()[0]),
+            pitch: operand.pitch,
+            runs_along_depth,
+            first: outer.start,
+        }
     }
 
     fn block(&self, outer: Range<usize>, depth: &Range<usize>) -> Matrix<'a> {
         let outer = self.first + outer.start..self.first + outer.end;
         let whole = Matrix { data: self.data, rows: 0, cols: 0, pitch: self.pitch };
-        if self.runs_along_depth { whole.block(outer, depth.clone()) } else { whole.block(depth.clone(), outer) }
+        if self.runs_along_depth {
+            whole.block(outer, depth.clone())
+        } else {
+            whole.block(depth.clone(), outer)
+        }
     }
 }

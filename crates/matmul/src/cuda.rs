@@ -8,8 +8,16 @@ use crate::{Operand, Options};
 /// cuBLASLt puts the batch on a grid axis, which ends here.
 const LARGEST_BATCH: usize = 65535;
 
-pub fn product(ctx: &Context, stream: &Arc<Stream>, left: &Operand, right: &Operand, out: &Tensor, options: Options) -> Result<()> {
-    let (batch, rows, depth, cols) = (left.tensor.shape()[0], left.tensor.shape()[1], left.tensor.shape()[2], out.shape()[1]);
+pub fn product(
+    ctx: &Context,
+    stream: &Arc<Stream>,
+    left: &Operand,
+    right: &Operand,
+    out: &Tensor,
+    options: Options,
+) -> Result<()> {
+    let (batch, rows, depth, cols) =
+        (left.tensor.shape()[0], left.tensor.shape()[1], left.tensor.shape()[2], out.shape()[1]);
     let batch_stride = |stride| if batch == 1 { 0 } else { stride };
     let describe = |Operand { tensor, transposed, pitch }: &Operand| GemmOperand {
         dtype: tensor.dtype(),
@@ -17,13 +25,27 @@ pub fn product(ctx: &Context, stream: &Arc<Stream>, left: &Operand, right: &Oper
         pitch: *pitch,
         batch_stride: batch_stride(tensor.strides()[0]),
     };
-    let result = GemmOperand { dtype: out.dtype(), transposed: false, pitch: cols, batch_stride: batch_stride(rows * cols) };
+    let result = GemmOperand {
+        dtype: out.dtype(),
+        transposed: false,
+        pitch: cols,
+        batch_stride: batch_stride(rows * cols),
+    };
     let operands = [describe(left), describe(right), result];
     let starts = [left.tensor.address(stream)?, right.tensor.address(stream)?, out.address_mut(stream)?];
     let workspace = ctx.empty(&[Gemm::WORKSPACE / 4], DType::F32)?;
     for first in (0..batch).step_by(LARGEST_BATCH) {
-        let gemm = Gemm { batch: LARGEST_BATCH.min(batch - first), rows, cols, depth, operands, allow_tf32: options.allow_tf32 };
-        let addresses = std::array::from_fn(|i| starts[i] + (first * operands[i].batch_stride * operands[i].dtype.size()) as u64);
+        let gemm = Gemm {
+            batch: LARGEST_BATCH.min(batch - first),
+            rows,
+            cols,
+            depth,
+            operands,
+            allow_tf32: options.allow_tf32,
+        };
+        let addresses = std::array::from_fn(|i| {
+            starts[i] + (first * operands[i].batch_stride * operands[i].dtype.size()) as u64
+        });
         // SAFETY: the description was made from these tensors' layouts.
         unsafe { stream.gemm(&gemm, addresses, workspace.address_mut(stream)?) }?;
     }

@@ -28,14 +28,25 @@ pub struct Saved {
 }
 
 /// `a [.., M, K] · b [.., K, N]`. If `b` has two axes, `a` may be `[K]`. `needs` says which gradients are wanted.
-pub fn forward(ctx: &Context, a: &Tensor, b: &Tensor, options: Options, needs: [bool; 2]) -> Result<(Tensor, Saved)> {
+pub fn forward(
+    ctx: &Context,
+    a: &Tensor,
+    b: &Tensor,
+    options: Options,
+    needs: [bool; 2],
+) -> Result<(Tensor, Saved)> {
     let check = ctx.begin(OP, a);
     check.float("a", a)?;
     check.dtype("b", b, a.dtype())?;
     check.require(b.rank() >= 2, "b", b, "at least two axes")?;
     check.require(a.rank() >= 2 || a.rank() == 1 && b.rank() == 2, "a", a, "at least two axes")?;
     let depth = a.shape()[a.rank() - 1];
-    check.require(b.shape()[b.rank() - 2] == depth, "b", b, format_args!("{depth} rows to match {:?}", a.shape()))?;
+    check.require(
+        b.shape()[b.rank() - 2] == depth,
+        "b",
+        b,
+        format_args!("{depth} rows to match {:?}", a.shape()),
+    )?;
     let out = product(ctx, a, b, a.dtype(), options)?;
     let saved = Saved {
         inputs: [needs[1].then(|| a.save()), needs[0].then(|| b.save())],
@@ -61,10 +72,11 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<[Opti
     check.shape("upstream", upstream, &saved.out_shape)?;
     check.dtype("upstream", upstream, saved.dtype)?;
     // Repeats of a broadcast input are summed before they are rounded.
-    let gradient = |left: &Tensor, right: &Tensor, shape: &[usize]| match product_shape(left, right)? == *shape {
-        true => product(ctx, left, right, saved.dtype, saved.options),
-        false => sum_to(ctx, &product(ctx, left, right, DType::F32, saved.options)?, shape, saved.dtype),
-    };
+    let gradient =
+        |left: &Tensor, right: &Tensor, shape: &[usize]| match product_shape(left, right)? == *shape {
+            true => product(ctx, left, right, saved.dtype, saved.options),
+            false => sum_to(ctx, &product(ctx, left, right, DType::F32, saved.options)?, shape, saved.dtype),
+        };
     let grad_a = |b: &SavedTensor| gradient(upstream, &flip(&b.get(ctx, OP)?)?, &saved.shapes[0]);
     let grad_b = |a: &SavedTensor| {
         let a = a.get(ctx, OP)?;
@@ -115,10 +127,12 @@ fn product(ctx: &Context, a: &Tensor, b: &Tensor, dtype: DType, options: Options
     let batch = batch_axes.iter().product();
     let rows = out.numel() / batch / cols;
     let operand = |input: &Tensor, rows, cols| {
-        let repeated = if b.rank() == 2 { input } else { &input.broadcast_to(&[batch_axes, &[rows, cols]].concat())? };
+        let repeated =
+            if b.rank() == 2 { input } else { &input.broadcast_to(&[batch_axes, &[rows, cols]].concat())? };
         Operand::new(ctx, reshape(ctx, repeated, &[batch, rows, cols])?)
     };
-    let (left, right, flat) = (operand(a, rows, depth)?, operand(b, depth, cols)?, out.view(&[batch * rows, cols])?);
+    let (left, right, flat) =
+        (operand(a, rows, depth)?, operand(b, depth, cols)?, out.view(&[batch * rows, cols])?);
     match ctx.backend() {
         Backend::Cpu => cpu::product(ctx, &left, &right, &flat)?,
         Backend::Cuda(stream) => cuda::product(ctx, stream, &left, &right, &flat, options)?,
@@ -128,7 +142,8 @@ fn product(ctx: &Context, a: &Tensor, b: &Tensor, dtype: DType, options: Options
 
 fn product_shape(a: &Tensor, b: &Tensor) -> Result<Vec<usize>> {
     let (a_batch, rows) = a.shape()[..a.rank() - 1].split_at(a.rank().saturating_sub(2));
-    let mismatch = || Error::shape(OP, "b", b.shape(), format_args!("batch axes that broadcast with {a_batch:?}"));
+    let mismatch =
+        || Error::shape(OP, "b", b.shape(), format_args!("batch axes that broadcast with {a_batch:?}"));
     let batch = broadcast_shapes(a_batch, &b.shape()[..b.rank() - 2]).ok_or_else(mismatch)?;
     Ok([&batch, rows, &b.shape()[b.rank() - 1..]].concat())
 }

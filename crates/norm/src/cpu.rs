@@ -19,18 +19,34 @@ pub fn forward(inputs: &Inputs, y: &Tensor) -> Result<()> {
     Ok(())
 }
 
-pub fn backward(ctx: &Context, inputs: &Inputs, upstream: &Tensor, grad_x: Option<&Tensor>, needs_weight: bool) -> Result<Option<Tensor>> {
+pub fn backward(
+    ctx: &Context,
+    inputs: &Inputs,
+    upstream: &Tensor,
+    grad_x: Option<&Tensor>,
+    needs_weight: bool,
+) -> Result<Option<Tensor>> {
     let (x, weight, upstream) = (inputs.x.read()?, inputs.weight.read()?, upstream.read()?);
     let rows = Rows { x: x.matrix(), weight: weight.floats(), options: inputs.options };
     let (count, width) = (rows.x.rows, rows.x.cols);
     let height = parallel::rows_per_task(width).max(count.div_ceil(MOST_GROUPS));
-    let partial = needs_weight.then(|| ctx.empty(&[count.div_ceil(height), width], DType::F32)).transpose()?;
-    let (mut grad_x, mut sums) = (grad_x.map(Tensor::write).transpose()?, partial.as_ref().map(Tensor::write).transpose()?);
-    let bands = parallel::if_wanted(grad_x.as_mut().map(|grad| grad.matrix().bands(height).map(|(_, band)| band)));
+    let partial =
+        needs_weight.then(|| ctx.empty(&[count.div_ceil(height), width], DType::F32)).transpose()?;
+    let (mut grad_x, mut sums) =
+        (grad_x.map(Tensor::write).transpose()?, partial.as_ref().map(Tensor::write).transpose()?);
+    let bands =
+        parallel::if_wanted(grad_x.as_mut().map(|grad| grad.matrix().bands(height).map(|(_, band)| band)));
     let groups = parallel::if_wanted(sums.as_mut().map(|sums| sums.elements().chunks_mut(width)));
     let tasks = (0..count).step_by(height).zip(bands.zip(groups));
     parallel::for_each(parallel::workers(inputs.x.numel()), tasks, |(first, (grad_x, grad_weight))| {
-        let task = Backward { rows, upstream: upstream.matrix(), first, count: height.min(count - first), grad_x, grad_weight };
+        let task = Backward {
+            rows,
+            upstream: upstream.matrix(),
+            first,
+            count: height.min(count - first),
+            grad_x,
+            grad_weight,
+        };
         simd::run(Stores::for_output(inputs.x.bytes()), task);
     });
     drop(sums);
@@ -111,7 +127,8 @@ impl Kernel for Backward<'_> {
                 #[inline(always)]
                 |block| {
                     block.prefetch(x, ahead[0]);
-                    let (x, scaled) = (block.load(x), block.load(upstream) * (block.load(rows.weight) + offset));
+                    let (x, scaled) =
+                        (block.load(x), block.load(upstream) * (block.load(rows.weight) + offset));
                     (squares, products) = (x.mul_add(x, squares), scaled.mul_add(x, products));
                 },
             );

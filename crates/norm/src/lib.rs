@@ -38,7 +38,13 @@ pub struct Saved {
 }
 
 /// `x [.., width] / rms(x) * (offset + weight [width])`, in `x`'s dtype. `needs` says which gradients are wanted.
-pub fn forward(ctx: &Context, x: &Tensor, weight: &Tensor, options: Options, needs: [bool; 2]) -> Result<(Tensor, Saved)> {
+pub fn forward(
+    ctx: &Context,
+    x: &Tensor,
+    weight: &Tensor,
+    options: Options,
+    needs: [bool; 2],
+) -> Result<(Tensor, Saved)> {
     let check = ctx.begin(OP, x);
     check.float("x", x)?;
     check.float("weight", weight)?;
@@ -75,11 +81,16 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<[Opti
     let grad_x = ctx.empty_like_if(saved.needs[0], &inputs.x)?;
     // One f32 row of the weight's gradient for each group of rows.
     let partial = match ctx.backend() {
-        _ if x.numel() == 0 => saved.needs[1].then(|| full(ctx, weight.shape(), weight.dtype(), 0.0)).transpose()?,
+        _ if x.numel() == 0 => {
+            saved.needs[1].then(|| full(ctx, weight.shape(), weight.dtype(), 0.0)).transpose()?
+        }
         Backend::Cpu => cpu::backward(ctx, &inputs, &upstream, grad_x.as_ref(), saved.needs[1])?,
-        Backend::Cuda(stream) => cuda::backward(ctx, stream, &inputs, &upstream, grad_x.as_ref(), saved.needs[1])?,
+        Backend::Cuda(stream) => {
+            cuda::backward(ctx, stream, &inputs, &upstream, grad_x.as_ref(), saved.needs[1])?
+        }
     };
-    let grad_weight = partial.map(|partial| sum_to(ctx, &partial, weight.shape(), weight.dtype())).transpose()?;
+    let grad_weight =
+        partial.map(|partial| sum_to(ctx, &partial, weight.shape(), weight.dtype())).transpose()?;
     Ok([grad_x.map(|grad| grad.view(x.shape())).transpose()?, grad_weight])
 }
 

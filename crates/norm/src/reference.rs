@@ -11,7 +11,13 @@ pub fn forward(x: &[Real], weight: &[Real], options: Options, dtype: DType) -> V
 }
 
 /// The row's gradient, and its terms of the weight's gradient.
-pub fn backward(x: &[Real], weight: &[Real], upstream: &[Real], options: Options, dtype: DType) -> [Vec<Real>; 2] {
+pub fn backward(
+    x: &[Real],
+    weight: &[Real],
+    upstream: &[Real],
+    options: Options,
+    dtype: DType,
+) -> [Vec<Real>; 2] {
     let (r, offset) = (inverse_rms(x, options), Real::exact(options.offset));
     let m: Vec<_> = upstream.iter().zip(weight).map(|(&dy, &w)| dy * (offset + w)).collect();
     let along_x = r * r * mean_product(&m, x);

@@ -19,10 +19,12 @@ pub fn adamw(weights: &Tensor, grad: &Tensor, state: &State, step: f32, options:
         eps: options.eps,
     };
     let workers = parallel::workers(4 * weights.numel());
-    let (grad, mut weights, mut mean, mut square) = (grad.read()?, weights.write()?, state.mean.write()?, state.mean_square.write()?);
+    let (grad, mut weights, mut mean, mut square) =
+        (grad.read()?, weights.write()?, state.mean.write()?, state.mean_square.write()?);
     let mut master = state.master.as_ref().map(Tensor::write).transpose()?;
     let moments = mean.elements().chunks_mut(TASK_ELEMENTS).zip(square.elements().chunks_mut(TASK_ELEMENTS));
-    let masters = parallel::if_wanted(master.as_mut().map(|master| master.elements().chunks_mut(TASK_ELEMENTS)));
+    let masters =
+        parallel::if_wanted(master.as_mut().map(|master| master.elements().chunks_mut(TASK_ELEMENTS)));
     let tasks = weights.floats().chunks(TASK_ELEMENTS).enumerate().zip(moments).zip(masters);
     parallel::for_each(workers, tasks, |(((task, weights), (mean, square)), master)| {
         let grad = grad.floats().skip(task * TASK_ELEMENTS);
@@ -67,7 +69,8 @@ impl Kernel for Task<'_> {
                     let master = block.load(&**master);
                     weight = vectors.round(master, dtype).if_equal(weight, master, weight);
                 }
-                weight = weight * factors.decay - mean * factors.step / (square.sqrt() * factors.root + factors.eps);
+                weight = weight * factors.decay
+                    - mean * factors.step / (square.sqrt() * factors.root + factors.eps);
                 block.keep(self.mean, mean);
                 block.keep(self.square, square);
                 block.store(&mut self.weights, weight);

@@ -19,7 +19,14 @@ pub fn programs(_: Specs, dtype: DType) -> Vec<Program> {
     vec![program(dtype, dtype), program(dtype, DType::F32)]
 }
 
-pub fn adamw(stream: &Arc<Stream>, weights: &Tensor, grad: &Tensor, state: &State, step: &Scalar, options: &Options) -> Result<()> {
+pub fn adamw(
+    stream: &Arc<Stream>,
+    weights: &Tensor,
+    grad: &Tensor,
+    state: &State,
+    step: &Scalar,
+    options: &Options,
+) -> Result<()> {
     let master = state.master.as_ref().map_or(Ok(0), |master| master.address_mut(stream))?;
     let (mean, square) = (state.mean.address_mut(stream)?, state.mean_square.address_mut(stream)?);
     let arrays = [weights.address_mut(stream)?, grad.address(stream)?, mean, square, master];
@@ -32,7 +39,18 @@ pub fn adamw(stream: &Arc<Stream>, weights: &Tensor, grad: &Tensor, state: &Stat
             &program(weights.dtype(), grad.dtype()),
             c"adamw",
             Grid::new(count.div_ceil(PACK * THREADS), THREADS),
-            &[&arrays, &count, &scalars[0], &scalars[1], &scalars[2], &beta1, &beta2, &options.eps, &options.weight_decay, &fault],
+            &[
+                &arrays,
+                &count,
+                &scalars[0],
+                &scalars[1],
+                &scalars[2],
+                &beta1,
+                &beta2,
+                &options.eps,
+                &options.weight_decay,
+                &fault,
+            ],
         )
     }
 }

@@ -27,7 +27,13 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Options { lr: 1e-3.into(), betas: [0.9, 0.999], eps: 1e-8, weight_decay: 0.01, grad_scale: 1.0.into() }
+        Options {
+            lr: 1e-3.into(),
+            betas: [0.9, 0.999],
+            eps: 1e-8,
+            weight_decay: 0.01,
+            grad_scale: 1.0.into(),
+        }
     }
 }
 
@@ -43,21 +49,34 @@ impl State {
     pub fn new(ctx: &Context, parameter: &Tensor) -> Result<State> {
         ctx.begin("adamw", parameter).float("parameter", parameter)?;
         let zeros = || full(ctx, parameter.shape(), DType::F32, 0.0);
-        let master = (parameter.dtype() != DType::F32).then(|| cast(ctx, parameter, DType::F32)).transpose()?;
+        let master =
+            (parameter.dtype() != DType::F32).then(|| cast(ctx, parameter, DType::F32)).transpose()?;
         Ok(State { mean: zeros()?, mean_square: zeros()?, master })
     }
 }
 
 /// Updates `parameter` in place; `step` counts from 1. Where the caller has overwritten a 16-bit parameter,
 /// its master weight follows. Does nothing while the device has an unreported bad index.
-pub fn adamw(ctx: &Context, parameter: &Tensor, grad: &Tensor, state: &State, step: &Scalar, options: &Options) -> Result<()> {
+pub fn adamw(
+    ctx: &Context,
+    parameter: &Tensor,
+    grad: &Tensor,
+    state: &State,
+    step: &Scalar,
+    options: &Options,
+) -> Result<()> {
     let check = ctx.begin("adamw", parameter);
     check.float("parameter", parameter)?;
     check.writable("parameter", parameter)?;
     check.float("grad", grad)?;
     check.shape("grad", grad, parameter.shape())?;
     check.shape("state", &state.mean, parameter.shape())?;
-    check.require(state.master.is_some() == (parameter.dtype() != DType::F32), "parameter", parameter, "the dtype that its state was made for")?;
+    check.require(
+        state.master.is_some() == (parameter.dtype() != DType::F32),
+        "parameter",
+        parameter,
+        "the dtype that its state was made for",
+    )?;
     for (name, scalar) in [("lr", &options.lr), ("grad_scale", &options.grad_scale), ("step", step)] {
         scalar.check(&check, name)?;
     }
@@ -65,13 +84,23 @@ pub fn adamw(ctx: &Context, parameter: &Tensor, grad: &Tensor, state: &State, st
         check.option(*step >= 1.0, "step", step, "at least 1")?;
     }
     let Options { betas, eps, weight_decay, .. } = *options;
-    check.option(betas.iter().all(|beta| (0.0..1.0).contains(beta)), "betas", format_args!("{betas:?}"), "each in 0..1")?;
+    check.option(
+        betas.iter().all(|beta| (0.0..1.0).contains(beta)),
+        "betas",
+        format_args!("{betas:?}"),
+        "each in 0..1",
+    )?;
     check.option(eps.is_finite() && eps > 0.0, "eps", eps, "a finite number above 0")?;
     Scalar::Host(weight_decay).check(&check, "weight_decay")?;
 
-    let is_flat = |tensor: &Tensor| tensor.is_contiguous() && (tensor.numel() == 0 || tensor.view(&[tensor.numel()]).is_ok_and(|flat| flat.has_aligned_rows(cuda::PACK)));
+    let is_flat = |tensor: &Tensor| {
+        tensor.is_contiguous()
+            && (tensor.numel() == 0
+                || tensor.view(&[tensor.numel()]).is_ok_and(|flat| flat.has_aligned_rows(cuda::PACK)))
+    };
     let weights = if is_flat(parameter) { parameter } else { &cast(ctx, parameter, parameter.dtype())? };
-    let grad = if is_flat(grad) && !grad.shares_storage(weights) { grad } else { &cast(ctx, grad, grad.dtype())? };
+    let grad =
+        if is_flat(grad) && !grad.shares_storage(weights) { grad } else { &cast(ctx, grad, grad.dtype())? };
     match ctx.backend() {
         Backend::Cpu => cpu::adamw(weights, grad, state, step.get()?, options)?,
         Backend::Cuda(stream) => cuda::adamw(stream, weights, grad, state, step, options)?,

@@ -40,11 +40,24 @@ pub fn forward(ctx: &Context, q: &Tensor, k: &Tensor, tables: &Tables) -> Result
     check.shape("k", k, &[batch, key_heads, tokens, size])?;
     check.float("cos", cos)?;
     let fits = [&[tokens, size][..], &[1, tokens, size], &[batch, tokens, size]].contains(&cos.shape());
-    check.require(fits, "cos", cos, format_args!("shape [{tokens}, {size}] or [{batch}, {tokens}, {size}]"))?;
+    check.require(
+        fits,
+        "cos",
+        cos,
+        format_args!("shape [{tokens}, {size}] or [{batch}, {tokens}, {size}]"),
+    )?;
     check.like("sin", sin, cos)?;
 
-    let rotated = rotate(ctx, [Some(q), Some(k)], [cos, sin], 1.0)?.map(|out| out.expect("an output for each input"));
-    Ok((rotated, Saved { tables: [cos.save(), sin.save()], shapes: [q.shape().into(), k.shape().into()], dtype: q.dtype() }))
+    let rotated =
+        rotate(ctx, [Some(q), Some(k)], [cos, sin], 1.0)?.map(|out| out.expect("an output for each input"));
+    Ok((
+        rotated,
+        Saved {
+            tables: [cos.save(), sin.save()],
+            shapes: [q.shape().into(), k.shape().into()],
+            dtype: q.dtype(),
+        },
+    ))
 }
 
 impl Saved {
@@ -59,13 +72,20 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: [Option<&Tensor>; 2]) ->
     let Some(subject) = upstream[0].or(upstream[1]) else { return Ok([None, None]) };
     let check = ctx.begin("rope_backward", subject);
     for (upstream, shape) in upstream.iter().zip(&saved.shapes) {
-        upstream.iter().try_for_each(|upstream| check.shape("upstream", upstream, shape).and(check.dtype("upstream", upstream, saved.dtype)))?;
+        upstream.iter().try_for_each(|upstream| {
+            check.shape("upstream", upstream, shape).and(check.dtype("upstream", upstream, saved.dtype))
+        })?;
     }
     rotate(ctx, upstream, [&saved.tables[0].get(ctx, OP)?, &saved.tables[1].get(ctx, OP)?], -1.0)
 }
 
 /// `direction` multiplies the sine. At least one input is given.
-fn rotate(ctx: &Context, inputs: [Option<&Tensor>; 2], tables: [&Tensor; 2], direction: f32) -> Result<[Option<Tensor>; 2]> {
+fn rotate(
+    ctx: &Context,
+    inputs: [Option<&Tensor>; 2],
+    tables: [&Tensor; 2],
+    direction: f32,
+) -> Result<[Option<Tensor>; 2]> {
     let subject = inputs[0].or(inputs[1]).expect("an input");
     let (batch, tokens, size) = (subject.shape()[0], subject.shape()[2], subject.shape()[3]);
     let pack = ctx.pack_len(&subject.narrow(3, 0, size / 2)?);
@@ -79,7 +99,8 @@ fn rotate(ctx: &Context, inputs: [Option<&Tensor>; 2], tables: [&Tensor; 2], dir
     };
     let turns = [inputs[0].map(prepare).transpose()?, inputs[1].map(prepare).transpose()?];
     // As `[batch, 1, tokens, size]`.
-    let table = |table| aligned_rows(ctx, table, pack)?.broadcast_to(&[1, batch, tokens, size])?.transpose(0, 1);
+    let table =
+        |table| aligned_rows(ctx, table, pack)?.broadcast_to(&[1, batch, tokens, size])?.transpose(0, 1);
     let tables = [table(tables[0])?, table(tables[1])?];
     match ctx.backend() {
         _ if tables[0].numel() == 0 => {}

@@ -13,7 +13,12 @@ pub struct Tables {
 impl Tables {
     /// f32 tables in which pair `i` turns by `position * theta^(-2i / size)`. Angles are computed in f64,
     /// so that distant neighbours stay apart.
-    pub fn new(positions: impl ExactSizeIterator<Item = usize>, size: usize, theta: f64, device: Device) -> Result<Tables> {
+    pub fn new(
+        positions: impl ExactSizeIterator<Item = usize>,
+        size: usize,
+        theta: f64,
+        device: Device,
+    ) -> Result<Tables> {
         if size == 0 || !size.is_multiple_of(2) {
             return Err(Error::argument("rope_tables", "size", size, "an even number above 0"));
         }
@@ -33,6 +38,9 @@ impl Tables {
             cos.extend_from_within(cos.len() - size / 2..);
             sin.extend_from_within(sin.len() - size / 2..);
         }
-        Ok(Tables { cos: Tensor::from_slice(&cos, &shape, device)?, sin: Tensor::from_slice(&sin, &shape, device)? })
+        Ok(Tables {
+            cos: Tensor::from_slice(&cos, &shape, device)?,
+            sin: Tensor::from_slice(&sin, &shape, device)?,
+        })
     }
 }

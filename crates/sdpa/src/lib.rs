@@ -68,18 +68,32 @@ pub struct Saved {
 
 /// Attention of `q [batch, heads, queries, size]` over `k` and `v`, both `[batch, key_heads, keys, size]`.
 /// Each run of `heads / key_heads` query heads shares a key head. `needs` says which gradients are wanted.
-pub fn forward(ctx: &Context, [q, k, v]: [&Tensor; 3], options: Options, needs: [bool; 3]) -> Result<(Tensor, Saved)> {
+pub fn forward(
+    ctx: &Context,
+    [q, k, v]: [&Tensor; 3],
+    options: Options,
+    needs: [bool; 3],
+) -> Result<(Tensor, Saved)> {
     let check = ctx.begin(OP, q);
     check.float("q", q)?;
-    let ([batch, heads, queries, size], [_, key_heads, keys, _]) = (check.axes("q", q, AXES)?, check.axes("k", k, AXES)?);
+    let ([batch, heads, queries, size], [_, key_heads, keys, _]) =
+        (check.axes("q", q, AXES)?, check.axes("k", k, AXES)?);
     check.require(size <= MAX_HEAD_SIZE, "q", q, format_args!("a head size of at most {MAX_HEAD_SIZE}"))?;
     check.require(queries < 1 << 30, "q", q, "fewer than 2^30 tokens")?;
     check.require(keys < 1 << 30, "k", k, "fewer than 2^30 tokens")?;
     check.dtype("k", k, q.dtype())?;
     check.shape("k", k, &[batch, key_heads, keys, size])?;
-    check.require(heads.is_multiple_of(key_heads), "k", k, format_args!("a number of heads that divides {heads}"))?;
+    check.require(
+        heads.is_multiple_of(key_heads),
+        "k",
+        k,
+        format_args!("a number of heads that divides {heads}"),
+    )?;
     check.like("v", v, k)?;
-    options.scale.iter().try_for_each(|scale| check.option(scale.is_finite(), "scale", scale, "a finite number"))?;
+    options
+        .scale
+        .iter()
+        .try_for_each(|scale| check.option(scale.is_finite(), "scale", scale, "a finite number"))?;
 
     let problem = Problem::new(ctx, [q, k, v], options)?;
     let (out, log_sums) = (token_major_like(ctx, q)?, ctx.empty(&[batch, heads, queries], DType::F32)?);
@@ -108,7 +122,12 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<[Opti
     let problem = Problem::new(ctx, [&q, &k, &v], saved.options)?;
     let grad = |index: usize, like| saved.needs[index].then(|| token_major_like(ctx, like)).transpose();
     let upstream = aligned_rows(ctx, upstream, problem.pack)?;
-    let pass = BackwardPass { upstream, out, log_sums: &saved.log_sums, grads: [grad(0, &q)?, grad(1, &k)?, grad(2, &v)?] };
+    let pass = BackwardPass {
+        upstream,
+        out,
+        log_sums: &saved.log_sums,
+        grads: [grad(0, &q)?, grad(1, &k)?, grad(2, &v)?],
+    };
     match ctx.backend() {
         _ if problem.is_empty() => pass.grads.iter().flatten().try_for_each(|grad| fill(ctx, grad, 0.0))?,
         Backend::Cpu => cpu::backward(ctx, &problem, &pass)?,

@@ -21,11 +21,20 @@ pub struct Backward {
 }
 
 /// The gradients that one query gives rise to.
-pub fn backward(query: &[Real], keys: &[&[Real]], values: &[&[Real]], upstream: &[Real], scale: Real, dtype: DType) -> Backward {
+pub fn backward(
+    query: &[Real],
+    keys: &[&[Real]],
+    values: &[&[Real]],
+    upstream: &[Real],
+    scale: Real,
+    dtype: DType,
+) -> Backward {
     let (terms, total) = softmax_terms(query, keys, scale);
     let probabilities: Vec<_> = terms.iter().map(|&term| term / total).collect();
     let expected = Real::dot(upstream, &forward(query, keys, values, scale, dtype));
-    let score_grad = |(&p, &value): (&Real, &&[Real])| (p * (Real::dot(upstream, value) - expected)).rounded(dtype) * scale;
+    let score_grad = |(&p, &value): (&Real, &&[Real])| {
+        (p * (Real::dot(upstream, value) - expected)).rounded(dtype) * scale
+    };
     let key_weights: Vec<_> = probabilities.iter().zip(values).map(score_grad).collect();
     Backward {
         query: combine(&key_weights, keys, query.len()).map(|value| value.rounded(dtype)).collect(),

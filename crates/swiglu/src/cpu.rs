@@ -2,20 +2,18 @@ use std::f32::consts::LOG2_E;
 
 use backfuse_cpu::{
     Matrix, MatrixMut, parallel,
-    simd::{self, Kernel, Simd, Stores, Vectors, Wide},
+    simd::{self, Kernel, READ_AHEAD, Simd, Stores, Vectors, Wide},
 };
 use backfuse_tensor::{Reader, Result, Tensor, Writer};
 
 use crate::Grads;
 
-/// Bytes ahead at which inputs are asked for.
-const AHEAD: usize = 2048;
-
 pub fn forward(gate: &Tensor, up: &Tensor, out: &Tensor, rounds_activation: bool) -> Result<()> {
     let (gate, up, mut rows) = (gate.read()?, up.read()?, out.write()?);
     let tiles = rows.matrix().tiles(parallel::rows_per_task(out.shape()[1]), parallel::TASK_ELEMENTS);
     parallel::for_each(parallel::workers(2 * out.numel()), tiles, |(row, col, tile)| {
-        let [gate, up] = [&gate, &up].map(|input| input.matrix().block(row..row + tile.rows(), col..col + tile.cols()));
+        let [gate, up] =
+            [&gate, &up].map(|input| input.matrix().block(row..row + tile.rows(), col..col + tile.cols()));
         simd::run(Stores::for_output(out.bytes()), Forward { gate, up, out: tile, rounds_activation });
     });
     Ok(())
@@ -27,7 +25,8 @@ pub fn backward(inputs: &[Tensor; 3], grads: &Grads) -> Result<()> {
     let (mut packed, mut separate);
     let outputs = match grads {
         Grads::Separate([gate, up]) => {
-            separate = [gate.as_ref().map(Tensor::write).transpose()?, up.as_ref().map(Tensor::write).transpose()?];
+            separate =
+                [gate.as_ref().map(Tensor::write).transpose()?, up.as_ref().map(Tensor::write).transpose()?];
             separate.each_mut().map(|grad| grad.as_mut().map(Writer::matrix))
         }
         Grads::Packed(both) => {
@@ -36,10 +35,13 @@ pub fn backward(inputs: &[Tensor; 3], grads: &Grads) -> Result<()> {
         }
     };
     let height = parallel::rows_per_task(width);
-    let [gate, up] = outputs.map(|grad| parallel::if_wanted(grad.map(|grad| grad.bands(height).map(|(_, band)| band))));
+    let [gate, up] =
+        outputs.map(|grad| parallel::if_wanted(grad.map(|grad| grad.bands(height).map(|(_, band)| band))));
     let tasks = (0..rows).step_by(height).zip(gate.zip(up));
     parallel::for_each(parallel::workers(2 * rows * width), tasks, |(first, (grad_gate, grad_up))| {
-        let band = readers.each_ref().map(|input| Reader::matrix(input).block(first..rows.min(first + height), 0..width));
+        let band = readers
+            .each_ref()
+            .map(|input| Reader::matrix(input).block(first..rows.min(first + height), 0..width));
         simd::run(Stores::for_output(2 * inputs[0].bytes()), Backward { inputs: band, grad_gate, grad_up });
     });
     Ok(())
@@ -66,8 +68,8 @@ impl Kernel for Forward<'_> {
                 &mut self.out.row(row),
                 #[inline(always)]
                 |block, out| {
-                    block.prefetch(gate, AHEAD);
-                    block.prefetch(up, AHEAD);
+                    block.prefetch(gate, READ_AHEAD);
+                    block.prefetch(up, READ_AHEAD);
                     let x = block.load(gate);
                     let mut activation = x * sigmoid(vectors, x);
                     if self.rounds_activation {
@@ -99,13 +101,16 @@ impl Kernel for Backward<'_> {
                 gate.count(),
                 #[inline(always)]
                 |block| {
-                    block.prefetch(gate, AHEAD);
-                    block.prefetch(upstream, AHEAD);
+                    block.prefetch(gate, READ_AHEAD);
+                    block.prefetch(upstream, READ_AHEAD);
                     let (x, upstream, one) = (block.load(gate), block.load(upstream), vectors.splat(1.0));
                     let sigmoid = sigmoid(vectors, x);
                     if let Some(grad_gate) = &mut grad_gate {
-                        block.prefetch(up, AHEAD);
-                        block.emit(grad_gate, upstream * (sigmoid * x.mul_add(one - sigmoid, one)) * block.load(up));
+                        block.prefetch(up, READ_AHEAD);
+                        block.emit(
+                            grad_gate,
+                            upstream * (sigmoid * x.mul_add(one - sigmoid, one)) * block.load(up),
+                        );
                     }
                     if let Some(grad_up) = &mut grad_up {
                         block.emit(grad_up, upstream * (x * sigmoid));

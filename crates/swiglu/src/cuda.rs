@@ -22,10 +22,20 @@ pub fn programs(_: Specs, dtype: DType) -> Vec<Program> {
 fn plan(gate: &Tensor) -> (Program, Grid, [usize; 2]) {
     let pack = pack_len(gate.dtype(), gate.shape()[1]);
     let packs = gate.numel() / pack;
-    (program(gate.dtype(), pack), Grid::new(packs.div_ceil(THREADS), THREADS), [packs, gate.shape()[1] / pack])
+    (
+        program(gate.dtype(), pack),
+        Grid::new(packs.div_ceil(THREADS), THREADS),
+        [packs, gate.shape()[1] / pack],
+    )
 }
 
-pub fn forward(stream: &Arc<Stream>, gate: &Tensor, up: &Tensor, out: &Tensor, rounds_activation: bool) -> Result<()> {
+pub fn forward(
+    stream: &Arc<Stream>,
+    gate: &Tensor,
+    up: &Tensor,
+    out: &Tensor,
+    rounds_activation: bool,
+) -> Result<()> {
     let (program, grid, extent) = plan(gate);
     let (gate, up, out) = (gate.rows_arg(stream)?, up.rows_arg(stream)?, out.rows_arg_mut(stream)?);
     // SAFETY: all matrices have one shape, with dense rows aligned to a pack.
@@ -39,7 +49,15 @@ pub fn backward(stream: &Arc<Stream>, inputs: &[Tensor; 3], grads: Grads) -> Res
         Grads::Packed(both) => halves(&both)?.map(Some),
     };
     let [gate, up, upstream] = inputs.each_ref().map(|input| input.rows_arg(stream));
-    let [grad_gate, grad_up] = grads.each_ref().map(|grad| Tensor::optional_rows_arg_mut(grad.as_ref(), stream));
+    let [grad_gate, grad_up] =
+        grads.each_ref().map(|grad| Tensor::optional_rows_arg_mut(grad.as_ref(), stream));
     // SAFETY: all matrices have one shape, with dense rows aligned to a pack.
-    unsafe { stream.launch(&program, c"swiglu_backward", grid, &[&extent, &gate?, &up?, &upstream?, &grad_gate?, &grad_up?]) }
+    unsafe {
+        stream.launch(
+            &program,
+            c"swiglu_backward",
+            grid,
+            &[&extent, &gate?, &up?, &upstream?, &grad_gate?, &grad_up?],
+        )
+    }
 }

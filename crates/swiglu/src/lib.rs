@@ -35,7 +35,12 @@ pub fn forward(ctx: &Context, gate: &Tensor, up: &Tensor, needs: [bool; 2]) -> R
 pub fn forward_packed(ctx: &Context, packed: &Tensor) -> Result<(Tensor, SavedPacked)> {
     let check = ctx.begin(OP, packed);
     check.float("packed", packed)?;
-    check.require(check.last_axis("packed", packed)?.1.is_multiple_of(2), "packed", packed, "an even width")?;
+    check.require(
+        check.last_axis("packed", packed)?.1.is_multiple_of(2),
+        "packed",
+        packed,
+        "an even width",
+    )?;
     Ok((activate(ctx, halves(packed)?.each_ref(), false)?, SavedPacked(packed.save())))
 }
 
@@ -83,7 +88,8 @@ fn halves(packed: &Tensor) -> Result<[Tensor; 2]> {
 
 fn activate(ctx: &Context, [gate, up]: [&Tensor; 2], rounds_activation: bool) -> Result<Tensor> {
     let (out, pack) = (ctx.empty_like(gate)?, ctx.pack_len(gate));
-    let [gate, up, rows] = [as_matrix(ctx, gate, pack)?, as_matrix(ctx, up, pack)?, as_matrix(ctx, &out, pack)?];
+    let [gate, up, rows] =
+        [as_matrix(ctx, gate, pack)?, as_matrix(ctx, up, pack)?, as_matrix(ctx, &out, pack)?];
     match ctx.backend() {
         _ if out.numel() == 0 => {}
         Backend::Cpu => cpu::forward(&gate, &up, &rows, rounds_activation)?,
@@ -98,7 +104,9 @@ fn differentiate(ctx: &Context, [gate, up]: [&Tensor; 2], upstream: &Tensor, gra
     let matrix = |tensor: &Tensor| as_matrix(ctx, tensor, ctx.pack_len(gate));
     let inputs = [matrix(gate)?, matrix(up)?, matrix(upstream)?];
     let grads = match grads {
-        Grads::Separate([gate, up]) => Grads::Separate([gate.as_ref().map(matrix).transpose()?, up.as_ref().map(matrix).transpose()?]),
+        Grads::Separate([gate, up]) => {
+            Grads::Separate([gate.as_ref().map(matrix).transpose()?, up.as_ref().map(matrix).transpose()?])
+        }
         Grads::Packed(both) => Grads::Packed(matrix(&both)?),
     };
     match ctx.backend() {

@@ -20,7 +20,10 @@ impl Tensor {
     pub fn read(&self) -> Result<Reader<'_>> {
         self.expect_device(Device::Cpu)?;
         let add_reader = |readers| (readers >= 0).then_some(readers + 1);
-        self.storage.borrows.fetch_update(Ordering::Acquire, Ordering::Relaxed, add_reader).map_err(|_| Error::InUse)?;
+        self.storage
+            .borrows
+            .fetch_update(Ordering::Acquire, Ordering::Relaxed, add_reader)
+            .map_err(|_| Error::InUse)?;
         Ok(Reader(self))
     }
 
@@ -28,7 +31,10 @@ impl Tensor {
     #[inline]
     pub fn write(&self) -> Result<Writer<'_>> {
         self.expect_device(Device::Cpu)?;
-        self.storage.borrows.compare_exchange(0, -1, Ordering::Acquire, Ordering::Relaxed).map_err(|_| Error::InUse)?;
+        self.storage
+            .borrows
+            .compare_exchange(0, -1, Ordering::Acquire, Ordering::Relaxed)
+            .map_err(|_| Error::InUse)?;
         self.mark_written();
         Ok(Writer(self))
     }
@@ -79,7 +85,11 @@ impl Tensor {
 
     #[inline]
     fn expect_device(&self, device: Device) -> Result<()> {
-        if self.device() == device { Ok(()) } else { Err(Error::argument("access", "tensor", self.device(), device)) }
+        if self.device() == device {
+            Ok(())
+        } else {
+            Err(Error::argument("access", "tensor", self.device(), device))
+        }
     }
 
     #[inline]

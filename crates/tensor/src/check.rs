@@ -64,11 +64,21 @@ impl Check {
     /// Requires a tensor whose elements each have an address of their own.
     #[inline]
     pub fn writable(&self, argument: &'static str, tensor: &Tensor) -> Result<()> {
-        self.require(!tensor.layout().may_overlap(), argument, tensor, "a tensor whose elements do not overlap")
+        self.require(
+            !tensor.layout().may_overlap(),
+            argument,
+            tensor,
+            "a tensor whose elements do not overlap",
+        )
     }
 
     /// Requires `N` axes, and returns their lengths.
-    pub fn axes<const N: usize>(&self, argument: &'static str, tensor: &Tensor, names: &str) -> Result<[usize; N]> {
+    pub fn axes<const N: usize>(
+        &self,
+        argument: &'static str,
+        tensor: &Tensor,
+        names: &str,
+    ) -> Result<[usize; N]> {
         tensor.shape().try_into().map_err(|_| Error::shape(self.op, argument, tensor.shape(), names))
     }
 
@@ -80,15 +90,36 @@ impl Check {
 
     /// Requires `holds` of a tensor, and that it is on the context's device.
     #[inline]
-    pub fn require(&self, holds: bool, argument: &'static str, tensor: &Tensor, expected: impl std::fmt::Display) -> Result<()> {
+    pub fn require(
+        &self,
+        holds: bool,
+        argument: &'static str,
+        tensor: &Tensor,
+        expected: impl std::fmt::Display,
+    ) -> Result<()> {
         if tensor.device() != self.device {
-            return Err(Error::argument(self.op, argument, format_args!("on {}", tensor.device()), self.device));
+            return Err(Error::argument(
+                self.op,
+                argument,
+                format_args!("on {}", tensor.device()),
+                self.device,
+            ));
         }
-        if holds { Ok(()) } else { Err(Error::argument(self.op, argument, format_args!("{tensor:?}"), expected)) }
+        if holds {
+            Ok(())
+        } else {
+            Err(Error::argument(self.op, argument, format_args!("{tensor:?}"), expected))
+        }
     }
 
     /// Requires `holds` of an option.
-    pub fn option(&self, holds: bool, argument: &'static str, got: impl std::fmt::Display, expected: &str) -> Result<()> {
+    pub fn option(
+        &self,
+        holds: bool,
+        argument: &'static str,
+        got: impl std::fmt::Display,
+        expected: &str,
+    ) -> Result<()> {
         if holds { Ok(()) } else { Err(Error::argument(self.op, argument, got, expected)) }
     }
 }

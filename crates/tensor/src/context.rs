@@ -46,11 +46,14 @@ impl Context {
     /// The innermost [`Context::scope`] for `device` on this thread, or else the device's default stream and pool.
     #[inline]
     pub fn current(device: Device) -> Result<Context> {
-        let scoped = SCOPES.with_borrow(|scopes| scopes.iter().rfind(|scope| scope.device() == device).cloned());
+        let scoped =
+            SCOPES.with_borrow(|scopes| scopes.iter().rfind(|scope| scope.device() == device).cloned());
         Ok(match (scoped, device) {
             (Some(context), _) => context,
             (None, Device::Cpu) => Level::check().map(|()| Context::new(Backend::Cpu))?,
-            (None, Device::Cuda(ordinal)) => Context::new(Backend::Cuda(Gpu::get(ordinal)?.default_stream()?.clone())),
+            (None, Device::Cuda(ordinal)) => {
+                Context::new(Backend::Cuda(Gpu::get(ordinal)?.default_stream()?.clone()))
+            }
         })
     }
 
@@ -100,7 +103,9 @@ impl Context {
     pub fn pack_len(&self, tensor: &Tensor) -> usize {
         match &self.backend {
             Backend::Cpu => 1,
-            Backend::Cuda(_) => backfuse_cuda::pack_len(tensor.dtype(), tensor.shape().last().map_or(1, |&width| width)),
+            Backend::Cuda(_) => {
+                backfuse_cuda::pack_len(tensor.dtype(), tensor.shape().last().map_or(1, |&width| width))
+            }
         }
     }
 

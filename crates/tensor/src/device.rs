@@ -32,7 +32,9 @@ impl Device {
 
     /// Every device of this machine, the CPU first.
     pub fn all() -> Result<Vec<Device>> {
-        Ok(std::iter::once(Device::Cpu).chain((0..backfuse_cuda::device_count()?).map(Device::Cuda)).collect())
+        Ok(std::iter::once(Device::Cpu)
+            .chain((0..backfuse_cuda::device_count()?).map(Device::Cuda))
+            .collect())
     }
 
     /// What the hardware is, or why it cannot be used.
@@ -40,7 +42,11 @@ impl Device {
         Ok(match self {
             Device::Cpu => {
                 Level::check()?;
-                format!("{}, {} threads", Level::current().name(), backfuse_cpu::parallel::workers(usize::MAX))
+                format!(
+                    "{}, {} threads",
+                    Level::current().name(),
+                    backfuse_cpu::parallel::workers(usize::MAX)
+                )
             }
             Device::Cuda(ordinal) => {
                 let gpu = Gpu::get(ordinal)?;

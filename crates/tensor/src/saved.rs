@@ -39,7 +39,9 @@ impl Tensor {
     pub fn save(&self) -> SavedTensor {
         let version = self.version();
         SavedTensor(match self.storage.recipe.get() {
-            Some(recipe) if recipe.version == version => Kept::Recipe(Box::new((Recipe::clone(recipe), self.layout.clone()))),
+            Some(recipe) if recipe.version == version => {
+                Kept::Recipe(Box::new((Recipe::clone(recipe), self.layout.clone())))
+            }
             _ => Kept::Value { tensor: self.clone(), version },
         })
     }
@@ -70,9 +72,12 @@ impl SavedTensor {
     pub fn check(&self, op: &'static str) -> Result<()> {
         match &self.0 {
             Kept::Value { tensor, version } if tensor.version() == *version => Ok(()),
-            Kept::Value { tensor, version } => {
-                Err(Error::Modified { op, shape: tensor.shape().to_vec(), expected: *version, found: tensor.version() })
-            }
+            Kept::Value { tensor, version } => Err(Error::Modified {
+                op,
+                shape: tensor.shape().to_vec(),
+                expected: *version,
+                found: tensor.version(),
+            }),
             Kept::Recipe(kept) => kept.0.inputs.iter().try_for_each(|input| input.check(op)),
         }
     }
@@ -99,7 +104,12 @@ impl Recipe {
         let inputs = self.inputs.iter().map(|input| input.get(ctx, op)).collect::<Result<Vec<_>>>()?;
         let tensor = (self.compute)(ctx, &inputs)?;
         if tensor.layout != self.layout || tensor.dtype != self.dtype {
-            return Err(Error::argument(op, "recipe", format_args!("giving {tensor:?}"), "what it gave in forward"));
+            return Err(Error::argument(
+                op,
+                "recipe",
+                format_args!("giving {tensor:?}"),
+                "what it gave in forward",
+            ));
         }
         Ok(tensor)
     }

@@ -32,8 +32,18 @@ impl Scalar {
     /// Requires a finite number of at least 0 from the host, or one f32 on the op's device.
     pub fn check(&self, check: &Check, argument: &'static str) -> Result<()> {
         match self {
-            Scalar::Host(value) => check.option(value.is_finite() && *value >= 0.0, argument, value, "a finite number of at least 0"),
-            Scalar::Device(tensor) => check.require(tensor.numel() == 1 && tensor.dtype() == DType::F32, argument, tensor, "one f32"),
+            Scalar::Host(value) => check.option(
+                value.is_finite() && *value >= 0.0,
+                argument,
+                value,
+                "a finite number of at least 0",
+            ),
+            Scalar::Device(tensor) => check.require(
+                tensor.numel() == 1 && tensor.dtype() == DType::F32,
+                argument,
+                tensor,
+                "one f32",
+            ),
         }
     }
 

@@ -32,7 +32,15 @@ pub(crate) enum Memory {
 impl Storage {
     #[inline]
     pub fn new(memory: Memory, device: Device, bytes: usize) -> Storage {
-        Storage { memory, device, bytes, borrowed: false, version: AtomicU64::new(0), borrows: AtomicIsize::new(0), recipe: OnceLock::new() }
+        Storage {
+            memory,
+            device,
+            bytes,
+            borrowed: false,
+            version: AtomicU64::new(0),
+            borrows: AtomicIsize::new(0),
+            recipe: OnceLock::new(),
+        }
     }
 
     #[inline]

@@ -27,9 +27,15 @@ impl Tensor {
         let (device, bytes) = (memory.device, memory.bytes);
         if !memory.address.is_multiple_of(dtype.size()) {
             let got = format_args!("at {:#x}", memory.address);
-            return Err(Error::argument("from_foreign", "memory", got, format_args!("it aligned for {dtype}")));
+            return Err(Error::argument(
+                "from_foreign",
+                "memory",
+                got,
+                format_args!("it aligned for {dtype}"),
+            ));
         }
-        let storage = Arc::new(Storage { borrowed: true, ..Storage::new(Memory::Foreign(memory), device, bytes) });
+        let storage =
+            Arc::new(Storage { borrowed: true, ..Storage::new(Memory::Foreign(memory), device, bytes) });
         Tensor { storage, layout: Layout::contiguous(&[0])?, dtype }.with_layout(layout)
     }
 
@@ -152,7 +158,14 @@ impl Tensor {
 
     /// As [`Tensor::try_view`], where needing a copy is an error.
     pub fn view(&self, shape: &[usize]) -> Result<Tensor> {
-        let needs_copy = || Error::argument("view", "input", format_args!("{self:?}"), format_args!("strides that allow {shape:?}"));
+        let needs_copy = || {
+            Error::argument(
+                "view",
+                "input",
+                format_args!("{self:?}"),
+                format_args!("strides that allow {shape:?}"),
+            )
+        };
         self.try_view(shape)?.ok_or_else(needs_copy)
     }
 

@@ -16,7 +16,12 @@ impl Tensor {
         let numel = backfuse_core::Layout::contiguous(shape)?.numel();
         if bytes.len() != numel * dtype.size() {
             let got = format_args!("{} elements", bytes.len() as f64 / dtype.size() as f64);
-            return Err(Error::argument("tensor", "values", got, format_args!("{numel} for shape {shape:?}")));
+            return Err(Error::argument(
+                "tensor",
+                "values",
+                got,
+                format_args!("{numel} for shape {shape:?}"),
+            ));
         }
         let ctx = Context::current(device)?;
         let tensor = ctx.empty(shape, dtype)?;
@@ -86,7 +91,9 @@ impl Tensor {
         let mut values = host_vec(self.numel())?;
         match self.is_contiguous() {
             true => values.extend_from_slice(span),
-            false => values.extend(Walk::new(self.shape(), [self.strides()]).offsets(0..self.numel()).map(|[at]| span[at])),
+            false => values.extend(
+                Walk::new(self.shape(), [self.strides()]).offsets(0..self.numel()).map(|[at]| span[at]),
+            ),
         }
         Ok(values)
     }
@@ -95,6 +102,8 @@ impl Tensor {
 /// A broadcast view can be far larger than the memory behind it.
 fn host_vec<T>(len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(|_| Error::OutOfMemory { device: "cpu".into(), bytes: len * size_of::<T>() })?;
+    values
+        .try_reserve_exact(len)
+        .map_err(|_| Error::OutOfMemory { device: "cpu".into(), bytes: len * size_of::<T>() })?;
     Ok(values)
 }

@@ -13,7 +13,8 @@ const CHUNK: usize = 1024;
 
 pub fn count_kept(target: &Tensor, classes: usize, ignore_index: i64) -> Result<usize> {
     let targets = target.read()?;
-    let mut kept = (0..target.numel()).map(|row| (row, targets.index(row))).filter(|&(_, value)| value != ignore_index);
+    let mut kept =
+        (0..target.numel()).map(|row| (row, targets.index(row))).filter(|&(_, value)| value != ignore_index);
     kept.try_fold(0, |count, (row, value)| match usize::try_from(value) {
         Ok(class) if class < classes => Ok(count + 1),
         _ => Err(Error::Index { op: OP, row, value, limit: classes }),
@@ -25,7 +26,8 @@ pub fn run(ctx: &Context, pass: &Pass<'_>) -> Result<()> {
     let overwrites = pass.gradient.is_some_and(|gradient| gradient.shares_storage(pass.logits));
     let logits = (!overwrites).then(|| pass.logits.read()).transpose()?;
     let (target, upstream) = (pass.target.read()?, pass.upstream.map(Tensor::read).transpose()?);
-    let (mut losses, mut gradient) = (pass.losses.map(Tensor::write).transpose()?, pass.gradient.map(Tensor::write).transpose()?);
+    let (mut losses, mut gradient) =
+        (pass.losses.map(Tensor::write).transpose()?, pass.gradient.map(Tensor::write).transpose()?);
     let job = Job {
         logits: logits.as_ref().map(Reader::matrix),
         target: &target,
@@ -35,17 +37,28 @@ pub fn run(ctx: &Context, pass: &Pass<'_>) -> Result<()> {
         classes,
     };
 
-    let (workers, height) = (parallel::workers(2 * rows * classes).min(rows), parallel::rows_per_task(classes / 4));
+    let (workers, height) =
+        (parallel::workers(2 * rows * classes).min(rows), parallel::rows_per_task(classes / 4));
     let lens = [if gradient.is_some() { classes } else { CHUNK }, classes.div_ceil(CHUNK)];
     let scratch = ctx.empty(&[workers, parallel::scratch_len(&lens)], DType::F32)?;
     let stores = if overwrites { Stores::Cached } else { Stores::for_output(pass.logits.bytes()) };
     let losses = parallel::if_wanted(losses.as_mut().map(|losses| losses.elements().chunks_mut(height)));
-    let gradients = parallel::if_wanted(gradient.as_mut().map(|gradient| gradient.matrix().bands(height).map(|(_, band)| band)));
+    let gradients = parallel::if_wanted(
+        gradient.as_mut().map(|gradient| gradient.matrix().bands(height).map(|(_, band)| band)),
+    );
     let tasks = (0..rows).step_by(height).zip(losses.zip(gradients));
-    parallel::for_each_with_scratch(workers, scratch.write()?.elements(), tasks, |scratch, (first, (losses, gradient))| {
-        let [terms, bases] = parallel::carve(scratch, lens);
-        simd::run(stores, Task { job: &job, first, rows: height.min(rows - first), losses, gradient, terms, bases });
-    });
+    parallel::for_each_with_scratch(
+        workers,
+        scratch.write()?.elements(),
+        tasks,
+        |scratch, (first, (losses, gradient))| {
+            let [terms, bases] = parallel::carve(scratch, lens);
+            simd::run(
+                stores,
+                Task { job: &job, first, rows: height.min(rows - first), losses, gradient, terms, bases },
+            );
+        },
+    );
     Ok(())
 }
 
@@ -75,13 +88,15 @@ impl Kernel for Task<'_> {
     fn run<S: Simd>(mut self, vectors: Vectors<S>) {
         let job = self.job;
         for index in 0..self.rows {
-            let (row, mut gradient) = (self.first + index, self.gradient.as_mut().map(|rows| rows.row(index)));
+            let (row, mut gradient) =
+                (self.first + index, self.gradient.as_mut().map(|rows| rows.row(index)));
             let target = job.target.index(row);
             let mut loss = 0.0;
             if target == job.ignore_index {
                 gradient.iter_mut().for_each(|gradient| gradient.bytes_mut().fill(0));
             } else {
-                let logits = job.logits.map(|logits| logits.row(row)).or(gradient.as_ref().map(FloatsMut::read));
+                let logits =
+                    job.logits.map(|logits| logits.row(row)).or(gradient.as_ref().map(FloatsMut::read));
                 let (logits, target) = (logits.expect("logits or a gradient"), target as usize);
                 let (max, others) = scan(vectors, logits, target, self.terms, self.bases);
                 let lead = max - logits.get(target);
@@ -93,7 +108,14 @@ impl Kernel for Task<'_> {
                     let next = job.logits.filter(|_| index + 1 < self.rows).map(|logits| logits.row(row + 1));
                     for (chunk, terms) in self.terms[..job.classes].chunks(CHUNK).enumerate() {
                         let out = gradient.slice(chunk * CHUNK..chunk * CHUNK + terms.len());
-                        write(vectors, terms, (self.bases[chunk] - max).exp() * factor, upstream, out, next.map(|next| next.skip(chunk * CHUNK)));
+                        write(
+                            vectors,
+                            terms,
+                            (self.bases[chunk] - max).exp() * factor,
+                            upstream,
+                            out,
+                            next.map(|next| next.skip(chunk * CHUNK)),
+                        );
                     }
                     write(vectors, &[-others], factor, upstream, gradient.slice(target..target + 1), None);
                 }
@@ -108,7 +130,13 @@ impl Kernel for Task<'_> {
 /// The largest logit, and the sum of `exp(logit - largest)` over all classes but the target. Leaving the
 /// target out keeps the small loss and gradient of a confident row.
 #[inline(always)]
-fn scan<S: Simd>(vectors: Vectors<S>, logits: Floats<'_>, target: usize, terms: &mut [f32], bases: &mut [f32]) -> (f32, f32) {
+fn scan<S: Simd>(
+    vectors: Vectors<S>,
+    logits: Floats<'_>,
+    target: usize,
+    terms: &mut [f32],
+    bases: &mut [f32],
+) -> (f32, f32) {
     let (classes, mut max, mut others) = (logits.count(), f32::MIN, 0.0);
     let ahead = 2 * CHUNK * logits.dtype().size();
     for (start, base) in (0..classes).step_by(CHUNK).zip(bases) {
@@ -130,7 +158,11 @@ fn scan<S: Simd>(vectors: Vectors<S>, logits: Floats<'_>, target: usize, terms: 
                 let mut term: Wide<S> = (block.load_or(chunk, f32::NEG_INFINITY) - base).exp();
                 let target_lane = target.wrapping_sub(start + block.start);
                 if target_lane < block.len {
-                    term = vectors.lane_numbers().if_equal(vectors.splat(target_lane as f32), vectors.splat(0.0), term);
+                    term = vectors.lane_numbers().if_equal(
+                        vectors.splat(target_lane as f32),
+                        vectors.splat(0.0),
+                        term,
+                    );
                 }
                 block.keep(terms, term);
                 sum += term;
@@ -146,7 +178,14 @@ fn scan<S: Simd>(vectors: Vectors<S>, logits: Floats<'_>, target: usize, terms: 
 
 /// `out = terms * factor`, times `upstream` just as a stored gradient would be.
 #[inline(always)]
-fn write<S: Simd>(vectors: Vectors<S>, terms: &[f32], factor: f32, upstream: Option<f32>, mut out: FloatsMut<'_>, next: Option<Floats<'_>>) {
+fn write<S: Simd>(
+    vectors: Vectors<S>,
+    terms: &[f32],
+    factor: f32,
+    upstream: Option<f32>,
+    mut out: FloatsMut<'_>,
+    next: Option<Floats<'_>>,
+) {
     let stored_as = if out.read().dtype() == DType::Bf16 { DType::Bf16 } else { DType::F32 };
     vectors.output_blocks(
         &mut out,

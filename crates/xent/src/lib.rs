@@ -50,7 +50,13 @@ struct Pass<'a> {
 }
 
 /// The loss of `logits [.., classes]` against `target [..]`. `needs_grad` says whether backward may follow.
-pub fn forward(ctx: &Context, logits: &Tensor, target: &Tensor, options: &Options, needs_grad: bool) -> Result<(Tensor, Saved)> {
+pub fn forward(
+    ctx: &Context,
+    logits: &Tensor,
+    target: &Tensor,
+    options: &Options,
+    needs_grad: bool,
+) -> Result<(Tensor, Saved)> {
     let check = ctx.begin(OP, logits);
     check.float("logits", logits)?;
     let (row_shape, classes) = check.last_axis("logits", logits)?;
@@ -65,7 +71,16 @@ pub fn forward(ctx: &Context, logits: &Tensor, target: &Tensor, options: &Option
     let gradient = stores.then(|| gradient_buffer(ctx, &matrix, options.overwrite_logits)).transpose()?;
     let losses = ctx.empty(row_shape, DType::F32)?;
     let (ignore_index, gradient_ref) = (options.ignore_index, gradient.as_ref());
-    Pass { logits: &matrix, target: &target, ignore_index, divisor: &divisor, losses: Some(&losses), gradient: gradient_ref, upstream: None }.run(ctx)?;
+    Pass {
+        logits: &matrix,
+        target: &target,
+        ignore_index,
+        divisor: &divisor,
+        losses: Some(&losses),
+        gradient: gradient_ref,
+        upstream: None,
+    }
+    .run(ctx)?;
     let loss = match options.reduction {
         Reduction::None if loss_dtype == DType::F32 => losses,
         Reduction::None => cast(ctx, &losses, loss_dtype)?,
@@ -121,10 +136,21 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<Tenso
             let gradient = gradient_buffer(ctx, &logits, options.overwrite_logits && options.in_place)?;
             let upstream = cast(ctx, upstream, DType::F32)?;
             let (ignore_index, divisor) = (options.ignore_index, &saved.divisor);
-            Pass { logits: &logits, target: &target, ignore_index, divisor, losses: None, gradient: Some(&gradient), upstream: Some(&upstream) }.run(ctx)?;
+            Pass {
+                logits: &logits,
+                target: &target,
+                ignore_index,
+                divisor,
+                losses: None,
+                gradient: Some(&gradient),
+                upstream: Some(&upstream),
+            }
+            .run(ctx)?;
             gradient
         }
-        (None, None) => return Err(Error::argument(OP, "saved", "from a forward without `needs_grad`", "one with it")),
+        (None, None) => {
+            return Err(Error::argument(OP, "saved", "from a forward without `needs_grad`", "one with it"));
+        }
     };
     reshape(ctx, &gradient, &saved.shape)
 }
@@ -134,7 +160,10 @@ fn divisor(ctx: &Context, target: &Tensor, classes: usize, options: &Options) ->
     let counts = options.divisor.is_none() && options.reduction == Reduction::Mean;
     let kept = match ctx.backend() {
         Backend::Cpu => Some(Scalar::Host(cpu::count_kept(target, classes, options.ignore_index)? as f32)),
-        Backend::Cuda(stream) => counts.then(|| cuda::count_kept(ctx, stream, target, options.ignore_index)).transpose()?.map(Scalar::Device),
+        Backend::Cuda(stream) => counts
+            .then(|| cuda::count_kept(ctx, stream, target, options.ignore_index))
+            .transpose()?
+            .map(Scalar::Device),
     };
     Ok(match &options.divisor {
         // Copied, since the caller may reuse the tensor before backward.

@@ -32,7 +32,14 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Options { ignore_index: -100, reduction: Reduction::Mean, loss_dtype: None, divisor: None, in_place: false, overwrite_logits: false }
+        Options {
+            ignore_index: -100,
+            reduction: Reduction::Mean,
+            loss_dtype: None,
+            divisor: None,
+            in_place: false,
+            overwrite_logits: false,
+        }
     }
 }
 
@@ -40,7 +47,12 @@ impl Options {
     /// Returns the loss's dtype.
     pub(crate) fn check(&self, check: &Check, logits: DType) -> Result<DType> {
         let dtype = self.loss_dtype.unwrap_or(logits);
-        check.option(dtype == DType::F32 || dtype == logits, "loss_dtype", dtype, "f32 or the logits' dtype")?;
+        check.option(
+            dtype == DType::F32 || dtype == logits,
+            "loss_dtype",
+            dtype,
+            "f32 or the logits' dtype",
+        )?;
         self.divisor.iter().try_for_each(|divisor| divisor.check(check, "divisor"))?;
         Ok(dtype)
     }

@@ -11,7 +11,11 @@ use anyhow::{Result, ensure};
 use backfuse::{Context, DType, Device, Var, ops::elementwise};
 use backfuse_tests::{Benchmark, Op, Trial, Worst};
 
-use self::{peers::Peers, report::Row, timing::{Timer, interleave}};
+use self::{
+    peers::Peers,
+    report::Row,
+    timing::{Timer, interleave},
+};
 use crate::Selection;
 
 /// Inputs are rotated until this much has passed, so that none is still in a cache.
@@ -47,7 +51,11 @@ pub fn run(options: &Options) -> Result<()> {
     let usual: &[_] = if device == Device::Cpu { &[DType::F32, DType::Bf16] } else { &[DType::Bf16] };
     let mut rows = Vec::new();
     for op in options.selection.ops().filter(|op| !op.axes.is_empty()) {
-        let shapes = if options.shape.is_empty() { (op.shapes)(device).to_vec() } else { options.shape.iter().map(|shape| &**shape).collect() };
+        let shapes = if options.shape.is_empty() {
+            (op.shapes)(device).to_vec()
+        } else {
+            options.shape.iter().map(|shape| &**shape).collect()
+        };
         for shape in shapes {
             for &dtype in if options.dtype.is_empty() { usual } else { &options.dtype } {
                 rows.push(measure(op, shape, dtype, device, peers.as_mut())?);
@@ -59,7 +67,9 @@ pub fn run(options: &Options) -> Result<()> {
     if !rows.is_empty() {
         ceilings.push(measure_copy(device, peers.as_mut())?);
     }
-    for dtype in DType::FLOATS.into_iter().filter(|&dtype| rows.iter().any(|row| row.flops > 0 && row.dtype == dtype)) {
+    for dtype in
+        DType::FLOATS.into_iter().filter(|&dtype| rows.iter().any(|row| row.flops > 0 && row.dtype == dtype))
+    {
         ceilings.push(measure_square(device, dtype, peers.as_mut())?);
     }
     if options.selection.includes("autograd") && device == Device::Cpu {
@@ -70,7 +80,9 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn measure(op: &Op, shape: &[usize], dtype: DType, device: Device, peers: Option<&mut Peers>) -> Result<Row> {
-    let Some(Benchmark { case, bytes, flops }) = (op.benchmark)(shape, dtype) else { anyhow::bail!("{} takes a shape of {}", op.name, op.axes) };
+    let Some(Benchmark { case, bytes, flops }) = (op.benchmark)(shape, dtype) else {
+        anyhow::bail!("{} takes a shape of {}", op.name, op.axes)
+    };
     eprintln!("timing {} {shape:?} {dtype}", op.name);
     let instance = |seed| Trial { case: case.clone(), seed, varied: false }.instance(device);
     let worst = Worst::of(&instance(0)?.compare_windows()?);
@@ -92,14 +104,39 @@ fn measure(op: &Op, shape: &[usize], dtype: DType, device: Device, peers: Option
 fn measure_copy(device: Device, peers: Option<&mut Peers>) -> Result<Row> {
     let (ctx, count) = (Context::current(device)?, if device == Device::Cpu { 1 << 26 } else { 1 << 29 });
     let (source, timer_ctx) = (elementwise::randn(&ctx, &[count], DType::F32, 1.0, 0)?, ctx.clone());
-    let row = Row { op: "copy", shape: vec![count], dtype: DType::F32, bytes: 8 * count, flops: 0, times: BTreeMap::new() };
-    interleave(row, Timer::new(timer_ctx, || elementwise::scale(&ctx, &source, 1.0).map(drop))?, peers.map(|peers| (peers, 1)))
+    let row = Row {
+        op: "copy",
+        shape: vec![count],
+        dtype: DType::F32,
+        bytes: 8 * count,
+        flops: 0,
+        times: BTreeMap::new(),
+    };
+    interleave(
+        row,
+        Timer::new(timer_ctx, || elementwise::scale(&ctx, &source, 1.0).map(drop))?,
+        peers.map(|peers| (peers, 1)),
+    )
 }
 
 /// A large square matrix product.
 fn measure_square(device: Device, dtype: DType, peers: Option<&mut Peers>) -> Result<Row> {
     let side = if device == Device::Cpu { 2048 } else { 8192 };
-    let [a, b] = [Var::randn(&[side, side], 1.0, 0, dtype, device)?, Var::randn(&[side, side], 1.0, 1, dtype, device)?];
-    let row = Row { op: "square", shape: vec![side], dtype, bytes: 0, flops: 2 * side.pow(3), times: BTreeMap::new() };
-    interleave(row, Timer::new(Context::current(device)?, || a.linear(&b).map(drop))?, peers.map(|peers| (peers, 1)))
+    let [a, b] = [
+        Var::randn(&[side, side], 1.0, 0, dtype, device)?,
+        Var::randn(&[side, side], 1.0, 1, dtype, device)?,
+    ];
+    let row = Row {
+        op: "square",
+        shape: vec![side],
+        dtype,
+        bytes: 0,
+        flops: 2 * side.pow(3),
+        times: BTreeMap::new(),
+    };
+    interleave(
+        row,
+        Timer::new(Context::current(device)?, || a.linear(&b).map(drop))?,
+        peers.map(|peers| (peers, 1)),
+    )
 }

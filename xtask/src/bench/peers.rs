@@ -17,7 +17,8 @@ use super::report::Row;
 use crate::tools::{cargo, output, python_environment, root, run};
 
 /// Without this, glibc returns large blocks to the system and PyTorch spends most of its time on page faults.
-const KEEP_FREED_MEMORY: &str = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736:glibc.malloc.hugetlb=1";
+const KEEP_FREED_MEMORY: &str =
+    "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736:glibc.malloc.hugetlb=1";
 
 pub struct Peers {
     python: Child,
@@ -33,7 +34,8 @@ impl Peers {
         let script = if bundled.exists() { bundled } else { root().join("xtask/peers/serve.py") };
         let mut command = Command::new(python(device)?);
         command.arg(script).arg(device.to_string()).env("GLIBC_TUNABLES", KEEP_FREED_MEMORY);
-        let mut python = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("starting Python")?;
+        let mut python =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("starting Python")?;
         let answers = BufReader::new(python.stdout.take().expect("a pipe"));
         let mut peers = Peers { python, answers, versions: String::new(), candle: None };
         peers.versions = peers.ask(&json!({"do": "describe"}))?;
@@ -81,12 +83,21 @@ fn python(device: Device) -> Result<PathBuf> {
     if Command::new("python3").args(["-c", probe]).status().is_ok_and(|status| status.success()) {
         return Ok("python3".into());
     }
-    let packages: &[_] = if device == Device::Cpu { &["torch", "numpy"] } else { &["torch", "numpy", "liger-kernel"] };
+    let packages: &[_] =
+        if device == Device::Cpu { &["torch", "numpy"] } else { &["torch", "numpy", "liger-kernel"] };
     Ok(python_environment("peers", packages)?.join("python"))
 }
 
 fn candle(shape: &[usize]) -> Result<Command> {
-    run(&mut cargo(&["build", "--release", "--quiet", "--manifest-path", "xtask/peers/candle/Cargo.toml", "--target-dir", "target/candle"]))?;
+    run(&mut cargo(&[
+        "build",
+        "--release",
+        "--quiet",
+        "--manifest-path",
+        "xtask/peers/candle/Cargo.toml",
+        "--target-dir",
+        "target/candle",
+    ]))?;
     let mut command = Command::new(root().join("target/candle/release/candle-peer"));
     command.args(shape.iter().map(usize::to_string));
     Ok(command)

@@ -31,7 +31,9 @@ impl Row {
 /// Prints the rows with their floors, and returns the same as JSON. `ceilings` are the copy and the square
 /// products. The floor takes the best rate that any implementation reached in any of them, or in any row.
 pub fn print(rows: &[Row], ceilings: &[Row]) -> Vec<Value> {
-    let best_rate = |rate: &dyn Fn(&Row) -> usize| rows.iter().chain(ceilings).map(|row| rate(row) as f64 / row.best()).fold(0.0, f64::max);
+    let best_rate = |rate: &dyn Fn(&Row) -> usize| {
+        rows.iter().chain(ceilings).map(|row| rate(row) as f64 / row.best()).fold(0.0, f64::max)
+    };
     // A case that fits in a cache says nothing about memory.
     let copy_rate = best_rate(&|row| if row.bytes >= 128 << 20 { row.bytes } else { 0 });
     let matmul_rate = |dtype| best_rate(&|row| if row.dtype == dtype { row.flops } else { 0 });
@@ -41,16 +43,28 @@ pub fn print(rows: &[Row], ceilings: &[Row]) -> Vec<Value> {
             _ => println!("{} matmul: {:.0} GFLOP/s", ceiling.dtype, matmul_rate(ceiling.dtype) / 1e6),
         }
     }
-    println!("{:<15} {:<18} {:<5} {:>9} {:>9} {:>7} {:>8}  peers (ms)", "op", "shape", "dtype", "ms", "floor", "/floor", "speed-up");
+    println!(
+        "{:<15} {:<18} {:<5} {:>9} {:>9} {:>7} {:>8}  peers (ms)",
+        "op", "shape", "dtype", "ms", "floor", "/floor", "speed-up"
+    );
     let print_row = |row: &Row| {
         // An absent rate gives NaN, which `max` passes over.
-        let floor = Some((row.bytes as f64 / copy_rate).max(row.flops as f64 / matmul_rate(row.dtype))).filter(|&floor| floor > 0.0);
+        let floor = Some((row.bytes as f64 / copy_rate).max(row.flops as f64 / matmul_rate(row.dtype)))
+            .filter(|&floor| floor > 0.0);
         let (ours, best_peer) = (row.times[OURS], row.peers().map(|(_, &time)| time).reduce(f64::min));
         let shape = row.shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x");
-        let show = |value: Option<f64>, digits: usize| value.map_or("-".into(), |value| format!("{value:.digits$}"));
+        let show =
+            |value: Option<f64>, digits: usize| value.map_or("-".into(), |value| format!("{value:.digits$}"));
         let peers: Vec<_> = row.peers().map(|(name, time)| format!("{name} {time:.3}")).collect();
-        let (over_floor, speed_up) = (show(floor.map(|floor| ours / floor), 2), show(best_peer.map(|peer| peer / ours), 2));
-        println!("{:<15} {shape:<18} {:<5} {ours:>9.3} {:>9} {over_floor:>7} {speed_up:>8}  {}", row.op, row.dtype, show(floor, 3), peers.join(", "));
+        let (over_floor, speed_up) =
+            (show(floor.map(|floor| ours / floor), 2), show(best_peer.map(|peer| peer / ours), 2));
+        println!(
+            "{:<15} {shape:<18} {:<5} {ours:>9.3} {:>9} {over_floor:>7} {speed_up:>8}  {}",
+            row.op,
+            row.dtype,
+            show(floor, 3),
+            peers.join(", ")
+        );
         json!({"op": row.op, "shape": row.shape, "dtype": row.dtype.to_string(), "floor_ms": floor, "ms": row.times})
     };
     rows.iter().chain(ceilings).map(print_row).collect()

@@ -44,7 +44,11 @@ impl<F: FnMut() -> backfuse::Result<()>> Timer<F> {
 }
 
 /// Fills in the row's median times. The peers come with the number of input sets to rotate.
-pub fn interleave(mut row: Row, mut ours: Timer<impl FnMut() -> backfuse::Result<()>>, mut peers: Option<(&mut Peers, usize)>) -> Result<Row> {
+pub fn interleave(
+    mut row: Row,
+    mut ours: Timer<impl FnMut() -> backfuse::Result<()>>,
+    mut peers: Option<(&mut Peers, usize)>,
+) -> Result<Row> {
     let mut samples = std::collections::BTreeMap::<_, Vec<_>>::new();
     if let Some((peers, sets)) = &mut peers {
         peers.prepare(&row, *sets)?;

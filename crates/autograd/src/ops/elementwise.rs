@@ -12,7 +12,9 @@ impl Var {
             [self, other],
             |ctx, [a, b], _| Ok((add(ctx, a, b)?, ())),
             move |ctx, _, upstream, needs| {
-                let grad = |input: usize| needs[input].then(|| unbroadcast(ctx, upstream, &shapes[input])).transpose();
+                let grad = |input: usize| {
+                    needs[input].then(|| unbroadcast(ctx, upstream, &shapes[input])).transpose()
+                };
                 Ok([grad(0)?, grad(1)?])
             },
         )
@@ -24,13 +26,22 @@ impl Var {
         apply(
             "mul",
             [self, other],
-            |ctx, [a, b], needs| Ok((mul(ctx, a, b)?, [needs[0].then(|| b.save()), needs[1].then(|| a.save())])),
+            |ctx, [a, b], needs| {
+                Ok((mul(ctx, a, b)?, [needs[0].then(|| b.save()), needs[1].then(|| a.save())]))
+            },
             move |ctx, others, upstream, _| {
-                let grad = |other: &SavedTensor, shape: &[usize]| match (other.get(ctx, "mul")?, shape == upstream.shape()) {
+                let grad = |other: &SavedTensor, shape: &[usize]| match (
+                    other.get(ctx, "mul")?,
+                    shape == upstream.shape(),
+                ) {
                     (other, true) => mul(ctx, upstream, &other),
-                    (other, false) => sum_to(ctx, &mul_as(ctx, upstream, &other, DType::F32)?, shape, upstream.dtype()),
+                    (other, false) => {
+                        sum_to(ctx, &mul_as(ctx, upstream, &other, DType::F32)?, shape, upstream.dtype())
+                    }
                 };
-                let grad = |input: usize| others[input].as_ref().map(|other| grad(other, &shapes[input])).transpose();
+                let grad = |input: usize| {
+                    others[input].as_ref().map(|other| grad(other, &shapes[input])).transpose()
+                };
                 Ok([grad(0)?, grad(1)?])
             },
         )
@@ -38,7 +49,11 @@ impl Var {
 
     /// `self * factor`.
     pub fn scale(&self, factor: f32) -> Result<Var> {
-        self.linear_map("scale", |ctx, x| scale(ctx, x, factor), move |ctx, upstream| scale(ctx, upstream, factor))
+        self.linear_map(
+            "scale",
+            |ctx, x| scale(ctx, x, factor),
+            move |ctx, upstream| scale(ctx, upstream, factor),
+        )
     }
 
     /// e to the power of `self`.
@@ -54,8 +69,13 @@ impl Var {
     /// `self` rounded to `dtype`; `self` itself if it has that dtype.
     pub fn cast(&self, dtype: DType) -> Result<Var> {
         let original = self.dtype();
-        let convert = |ctx: &Context, x: &Tensor, to| if x.dtype() == to { Ok(x.clone()) } else { cast(ctx, x, to) };
-        self.linear_map("cast", |ctx, x| convert(ctx, x, dtype), move |ctx, upstream| convert(ctx, upstream, original))
+        let convert =
+            |ctx: &Context, x: &Tensor, to| if x.dtype() == to { Ok(x.clone()) } else { cast(ctx, x, to) };
+        self.linear_map(
+            "cast",
+            |ctx, x| convert(ctx, x, dtype),
+            move |ctx, upstream| convert(ctx, upstream, original),
+        )
     }
 
     /// The sum of all elements.
@@ -77,12 +97,21 @@ impl Var {
         forward: impl FnOnce(&Context, &Tensor) -> Result<Tensor>,
         backward: impl Fn(&Context, &Tensor) -> Result<G> + Send + Sync + 'static,
     ) -> Result<Var> {
-        apply(op, [self], |ctx, [x], _| Ok((forward(ctx, x)?, ())), move |ctx, _, upstream, _| Ok([Some(backward(ctx, upstream)?)]))
+        apply(
+            op,
+            [self],
+            |ctx, [x], _| Ok((forward(ctx, x)?, ())),
+            move |ctx, _, upstream, _| Ok([Some(backward(ctx, upstream)?)]),
+        )
     }
 }
 
 /// The gradient of a value of `shape` that was broadcast to `upstream`'s.
 #[inline]
 pub(super) fn unbroadcast(ctx: &Context, upstream: &Tensor, shape: &[usize]) -> Result<Tensor> {
-    if upstream.shape() == shape { Ok(upstream.clone()) } else { sum_to(ctx, upstream, shape, upstream.dtype()) }
+    if upstream.shape() == shape {
+        Ok(upstream.clone())
+    } else {
+        sum_to(ctx, upstream, shape, upstream.dtype())
+    }
 }

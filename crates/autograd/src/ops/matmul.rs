@@ -25,7 +25,12 @@ impl Var {
     pub fn linear(&self, weight: &Var) -> Result<Var> {
         match weight.shape() {
             [_, inputs] if self.shape().last() == Some(inputs) => self.matmul(&weight.transpose(0, 1)?),
-            shape => Err(Error::shape("linear", "weight", shape, format_args!("[out, in] for an input of shape {:?}", self.shape()))),
+            shape => Err(Error::shape(
+                "linear",
+                "weight",
+                shape,
+                format_args!("[out, in] for an input of shape {:?}", self.shape()),
+            )),
         }
     }
 }

@@ -8,7 +8,11 @@ impl Var {
     /// The same elements, in row-major order, under another shape. Copies only if no view can do it.
     pub fn reshape(&self, shape: &[usize]) -> Result<Var> {
         let original = Dims::from_slice(self.shape());
-        self.linear_map("reshape", |ctx, x| reshape(ctx, x, shape), move |ctx, upstream| reshape(ctx, upstream, &original))
+        self.linear_map(
+            "reshape",
+            |ctx, x| reshape(ctx, x, shape),
+            move |ctx, upstream| reshape(ctx, upstream, &original),
+        )
     }
 
     /// The same values in row-major order with no gaps.
@@ -18,7 +22,11 @@ impl Var {
 
     /// Swaps two axes.
     pub fn transpose(&self, first: usize, second: usize) -> Result<Var> {
-        self.linear_map("transpose", |_, x| x.transpose(first, second), move |_, upstream| upstream.transpose(first, second))
+        self.linear_map(
+            "transpose",
+            |_, x| x.transpose(first, second),
+            move |_, upstream| upstream.transpose(first, second),
+        )
     }
 
     /// Axis `i` of the result is axis `order[i]` of `self`.
@@ -31,7 +39,11 @@ impl Var {
     /// Repeats axes of length 1, and adds leading axes, to reach `shape`.
     pub fn broadcast_to(&self, shape: &[usize]) -> Result<Var> {
         let original = Dims::from_slice(self.shape());
-        self.linear_map("broadcast", |_, x| x.broadcast_to(shape), move |ctx, upstream| unbroadcast(ctx, upstream, &original))
+        self.linear_map(
+            "broadcast",
+            |_, x| x.broadcast_to(shape),
+            move |ctx, upstream| unbroadcast(ctx, upstream, &original),
+        )
     }
 
     /// `len` positions of `axis`, from `start`.
@@ -46,7 +58,9 @@ impl Var {
             |_, x| x.slice(axis, start, len, step),
             move |_, upstream| {
                 let upstream = upstream.clone();
-                Ok(Gradient::AddInto(Box::new(move |ctx, total| accumulate(ctx, &total.slice(axis, start, len, step)?, &upstream))))
+                Ok(Gradient::AddInto(Box::new(move |ctx, total| {
+                    accumulate(ctx, &total.slice(axis, start, len, step)?, &upstream)
+                })))
             },
         )
     }

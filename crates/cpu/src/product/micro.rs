@@ -53,8 +53,11 @@ impl Packing {
         if rows == 0 || cols == 0 {
             return;
         }
-        let reach = |count: usize, stride: usize, len: usize| (count - 1).saturating_mul(stride).saturating_add(len);
-        assert!(depth > 0 && reach(rows, left.row_stride, reach(depth, left.word_stride, 1)) <= left.words.len());
+        let reach =
+            |count: usize, stride: usize, len: usize| (count - 1).saturating_mul(stride).saturating_add(len);
+        assert!(
+            depth > 0 && reach(rows, left.row_stride, reach(depth, left.word_stride, 1)) <= left.words.len()
+        );
         assert!(reach(depth, product.right.1, cols) <= product.right.0.len());
         assert!(reach(rows, product.out.1, cols) <= product.out.0.len());
         simd::run(Stores::Cached, Checked(product, self));
@@ -104,7 +107,10 @@ unsafe fn cover<S: Simd, const PAIRS: bool>(mut product: Product<'_>) {
 }
 
 #[inline(always)]
-unsafe fn strip<S: Simd, const PAIRS: bool, const VECTORS: usize>(product: &mut Product<'_>, col: usize) -> usize {
+unsafe fn strip<S: Simd, const PAIRS: bool, const VECTORS: usize>(
+    product: &mut Product<'_>,
+    col: usize,
+) -> usize {
     let mut row = 0;
     while row < product.rows {
         // SAFETY: each tile ends within `rows`.

@@ -105,7 +105,9 @@ impl Kernel for PackSteps<'_> {
                     packing.put_steps(vectors, (words, pitch), (step, block.start), values);
                 },
             );
-            for col in (covered..source.cols.next_multiple_of(super::OUTER_MULTIPLE)).step_by(Vectors::<S>::LANES) {
+            for col in
+                (covered..source.cols.next_multiple_of(super::OUTER_MULTIPLE)).step_by(Vectors::<S>::LANES)
+            {
                 packing.put_steps(vectors, (words, pitch), (step, col), [vectors.splat(0.0); 2]);
             }
         }
@@ -141,8 +143,11 @@ impl Kernel for Transpose<'_> {
 
 /// 16 × 16 words, of which the first `rows` rows are real.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant indices keep the square in registers")]
-fn transpose_square<S: Simd>((from, from_pitch): (&[f32], usize), (to, to_pitch): (&mut [f32], usize), rows: usize) {
+fn transpose_square<S: Simd>(
+    (from, from_pitch): (&[f32], usize),
+    (to, to_pitch): (&mut [f32], usize),
+    rows: usize,
+) {
     #[cfg(target_arch = "x86_64")]
     if const { register_bytes::<S>() == 64 } {
         let mut square: [Vector<S, f32>; 16] = bytemuck::Zeroable::zeroed();

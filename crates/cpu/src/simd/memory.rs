@@ -12,6 +12,10 @@ use crate::{Floats, FloatsMut};
 /// Outputs this large push their own start out of the last-level cache before anyone reads it.
 const SMALLEST_STREAMED: usize = 12 << 20;
 
+/// How far ahead, in bytes, a kernel that streams through its input should [`Block::prefetch`]. The
+/// processor's own prefetcher stops at page boundaries and leaves a third of the bandwidth unused.
+pub const READ_AHEAD: usize = 2048;
+
 /// How results reach memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stores {
@@ -79,7 +83,11 @@ impl<S: Simd> Vectors<S> {
     /// The elements of `out` before the first address that can be streamed to.
     #[inline(always)]
     pub fn unaligned_head(self, out: Floats<'_>) -> usize {
-        let bytes = if self.streaming { out.bytes().as_ptr().addr().wrapping_neg() % register_bytes::<S>() } else { 0 };
+        let bytes = if self.streaming {
+            out.bytes().as_ptr().addr().wrapping_neg() % register_bytes::<S>()
+        } else {
+            0
+        };
         if out.dtype() == DType::F32 { bytes / 4 } else { bytes / 2 }
     }
 
@@ -206,7 +214,11 @@ impl<S: Simd> Block<S> {
 
 #[inline(always)]
 fn widen<S: Simd>(bits: Vector<S, u8>, dtype: DType) -> Wide<S> {
-    Wide(if dtype == DType::F16 { bits.reinterpret::<f16>().widen() } else { bits.reinterpret::<bf16>().widen() })
+    Wide(if dtype == DType::F16 {
+        bits.reinterpret::<f16>().widen()
+    } else {
+        bits.reinterpret::<bf16>().widen()
+    })
 }
 
 /// Up to one register of bytes, padded with zeros.

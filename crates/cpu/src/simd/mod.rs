@@ -11,7 +11,7 @@ pub(crate) mod x86;
 
 pub use level::Level;
 pub use macerator::Simd;
-pub use memory::{Block, Stores};
+pub use memory::{Block, READ_AHEAD, Stores};
 pub use wide::Wide;
 
 use std::marker::PhantomData;
@@ -69,7 +69,11 @@ impl<K: Kernel> WithSimd for Launch<K> {
         if const { cfg!(target_arch = "x86_64") && register_bytes::<S>() == 16 } {
             unreachable!("`Level` never picks SSE");
         } else {
-            self.kernel.run::<S>(Vectors { native_bf16: self.native_bf16, streaming: self.streaming, set: PhantomData });
+            self.kernel.run::<S>(Vectors {
+                native_bf16: self.native_bf16,
+                streaming: self.streaming,
+                set: PhantomData,
+            });
         }
     }
 }

@@ -53,11 +53,19 @@ pub unsafe fn narrow_to_bf16<S: Simd>(low: Vector<S, f32>, high: Vector<S, f32>)
 /// # Safety
 /// The processor must have AVX512-BF16.
 #[inline(always)]
-pub unsafe fn dot_bf16_pairs<S: Simd>(a: Vector<S, f32>, b: Vector<S, f32>, sum: Vector<S, f32>) -> Vector<S, f32> {
+pub unsafe fn dot_bf16_pairs<S: Simd>(
+    a: Vector<S, f32>,
+    b: Vector<S, f32>,
+    sum: Vector<S, f32>,
+) -> Vector<S, f32> {
     use std::mem::transmute;
     // SAFETY: the caller's promise; both types are 64 plain bytes.
     cast(unsafe {
-        _mm512_dpbf16_ps(cast(sum), transmute::<__m512, __m512bh>(cast(a)), transmute::<__m512, __m512bh>(cast(b)))
+        _mm512_dpbf16_ps(
+            cast(sum),
+            transmute::<__m512, __m512bh>(cast(a)),
+            transmute::<__m512, __m512bh>(cast(b)),
+        )
     })
 }
 

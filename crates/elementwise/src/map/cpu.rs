@@ -3,7 +3,7 @@ use std::ops::Range;
 use backfuse_cpu::{
     Floats, FloatsMut,
     parallel::{self, TASK_ELEMENTS},
-    simd::{self, Block, Kernel, Simd, Stores, Vectors, Wide},
+    simd::{self, Block, Kernel, READ_AHEAD, Simd, Stores, Vectors, Wide},
 };
 use backfuse_tensor::{Reader, Result, Tensor, Walk};
 
@@ -17,7 +17,8 @@ pub(super) fn run(map: Map<'_>, walk: &Walk<3>) -> Result<()> {
         return Ok(());
     }
     let (count, size) = (walk.count(), map.out.dtype().size());
-    let copies_bits = map.formula == Formula::Copy && map.operands[0].is_some_and(|a| a.dtype() == map.out.dtype());
+    let copies_bits =
+        map.formula == Formula::Copy && map.operands[0].is_some_and(|a| a.dtype() == map.out.dtype());
     let updates = map.formula != Formula::Constant && a.is_none();
     let stores = if updates { Stores::Cached } else { Stores::for_output(count * size) };
 
@@ -38,14 +39,24 @@ pub(super) fn run(map: Map<'_>, walk: &Walk<3>) -> Result<()> {
             _ => copy_bits::<8>(walk, elements, base, out, a.bytes()),
         },
         _ => {
-            let (out, operands) = (FloatsMut::new(out, map.out.dtype()), [&a, &b].map(|x| x.as_ref().map(Reader::floats)));
-            simd::run(stores, Task { formula: map.formula, constant: map.constant, walk, elements, base, out, operands });
+            let (out, operands) =
+                (FloatsMut::new(out, map.out.dtype()), [&a, &b].map(|x| x.as_ref().map(Reader::floats)));
+            simd::run(
+                stores,
+                Task { formula: map.formula, constant: map.constant, walk, elements, base, out, operands },
+            );
         }
     });
     Ok(())
 }
 
-fn copy_bits<const SIZE: usize>(walk: &Walk<3>, elements: Range<usize>, base: usize, out: &mut [u8], input: &[u8]) {
+fn copy_bits<const SIZE: usize>(
+    walk: &Walk<3>,
+    elements: Range<usize>,
+    base: usize,
+    out: &mut [u8],
+    input: &[u8],
+) {
     let (out, input) = (out.as_chunks_mut::<SIZE>().0, input.as_chunks::<SIZE>().0);
     for ([to, from, _], len) in walk.runs(elements) {
         let (out, input) = (&mut out[to - base..], &input[from..]);
@@ -111,7 +122,10 @@ impl Kernel for Task<'_> {
 #[inline(always)]
 fn gather<S: Simd>(vectors: Vectors<S>, block: Block<S>, run: Floats<'_>, step: usize) -> Wide<S> {
     match step {
-        1 => block.load(run),
+        1 => {
+            block.prefetch(run, READ_AHEAD);
+            block.load(run)
+        }
         0 => vectors.splat(run.get(0)),
         _ => vectors.block(0).load(&gather_lanes(run.skip(block.start * step), block.len, step)[..]),
     }

@@ -94,14 +94,16 @@ pub fn mul_assign(ctx: &Context, out: &Tensor, factor: &Tensor) -> Result<()> {
 
 /// `out += addend`, broadcast to it. Does nothing while the device has an unreported bad index.
 pub fn accumulate(ctx: &Context, out: &Tensor, addend: &Tensor) -> Result<()> {
-    Map { when: When::UnlessFaulted, ..Map::new(Formula::Add, out, [None, Some(addend)]) }.update(ctx, "accumulate")
+    Map { when: When::UnlessFaulted, ..Map::new(Formula::Add, out, [None, Some(addend)]) }
+        .update(ctx, "accumulate")
 }
 
 /// Zeroes `out` if the device has an unreported bad index: [`accumulate`] for a first addend.
 pub fn discard_if_faulted(ctx: &Context, out: &Tensor) -> Result<()> {
     match ctx.backend() {
         Backend::Cpu => Ok(()),
-        _ => Map { when: When::IfFaulted, ..Map::new(Formula::Constant, out, [None; 2]) }.update(ctx, "accumulate"),
+        _ => Map { when: When::IfFaulted, ..Map::new(Formula::Constant, out, [None; 2]) }
+            .update(ctx, "accumulate"),
     }
 }
 
@@ -113,7 +115,14 @@ fn unary(ctx: &Context, op: &'static str, formula: Formula, constant: f32, input
     Ok(out)
 }
 
-fn binary(ctx: &Context, op: &'static str, formula: Formula, a: &Tensor, b: &Tensor, dtype: Option<DType>) -> Result<Tensor> {
+fn binary(
+    ctx: &Context,
+    op: &'static str,
+    formula: Formula,
+    a: &Tensor,
+    b: &Tensor,
+    dtype: Option<DType>,
+) -> Result<Tensor> {
     let check = ctx.begin(op, a);
     check.float("a", a)?;
     check.float("b", b)?;
@@ -121,8 +130,10 @@ fn binary(ctx: &Context, op: &'static str, formula: Formula, a: &Tensor, b: &Ten
         Some(dtype) => check.option(dtype.is_float(), "dtype", dtype, "f32, bf16 or f16")?,
         None => check.dtype("b", b, a.dtype())?,
     }
-    let mismatch = || Error::shape(op, "b", b.shape(), format_args!("one that broadcasts with {:?}", a.shape()));
-    let out = ctx.empty(&broadcast_shapes(a.shape(), b.shape()).ok_or_else(mismatch)?, dtype.unwrap_or(a.dtype()))?;
+    let mismatch =
+        || Error::shape(op, "b", b.shape(), format_args!("one that broadcasts with {:?}", a.shape()));
+    let out =
+        ctx.empty(&broadcast_shapes(a.shape(), b.shape()).ok_or_else(mismatch)?, dtype.unwrap_or(a.dtype()))?;
     Map::new(formula, &out, [Some(a), Some(b)]).run(ctx)?;
     Ok(out)
 }
@@ -144,7 +155,8 @@ impl<'a> Map<'a> {
             check.float("input", input)?;
             check.float("out", out)?;
         }
-        let fits = input.shape() == out.shape() || broadcast_shapes(input.shape(), out.shape()).as_deref() == Some(out.shape());
+        let fits = input.shape() == out.shape()
+            || broadcast_shapes(input.shape(), out.shape()).as_deref() == Some(out.shape());
         check.require(fits, "input", input, format_args!("a shape that broadcasts to {:?}", out.shape()))?;
         if !input.shares_storage(out) {
             return self.run(ctx);
@@ -173,7 +185,9 @@ impl<'a> Map<'a> {
         let strides = |operand: Option<&'a Tensor>| match operand {
             None => Ok(Cow::Borrowed(out)),
             Some(operand) if operand.shape() == shape => Ok(Cow::Borrowed(operand.strides())),
-            Some(operand) => operand.layout().broadcast_to(shape).map(|layout| layout.strides().to_vec().into()),
+            Some(operand) => {
+                operand.layout().broadcast_to(shape).map(|layout| layout.strides().to_vec().into())
+            }
         };
         let (a, b) = (strides(self.operands[0])?, strides(self.operands[1])?);
         if out.is_sorted_by(|outer, inner| outer >= inner) {

@@ -14,5 +14,12 @@ pub fn program(dtype: DType) -> Program {
 pub(super) fn run(stream: &Arc<Stream>, out: &Tensor, std: f32, key: u64) -> Result<()> {
     let grid = Grid::new(out.numel().div_ceil(2 * THREADS), THREADS);
     // SAFETY: `out` is contiguous.
-    unsafe { stream.launch(&program(out.dtype()), c"randn", grid, &[&out.address_mut(stream)?, &out.numel(), &std, &key]) }
+    unsafe {
+        stream.launch(
+            &program(out.dtype()),
+            c"randn",
+            grid,
+            &[&out.address_mut(stream)?, &out.numel(), &std, &key],
+        )
+    }
 }

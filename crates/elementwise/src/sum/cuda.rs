@@ -30,5 +30,12 @@ pub(super) fn run(stream: &Arc<Stream>, pass: Pass, input: &Tensor, sums: &Tenso
     let (from, to) = (input.address(stream)?, sums.address_mut(stream)?);
     let pass = ([pass.outer, pass.len, pass.inner, pass.chunk, pass.parts()], (pass.square, pass.factor));
     // SAFETY: both tensors are contiguous, with the sizes that `pass` gives.
-    unsafe { stream.launch(&program(input.dtype(), sums.dtype()), entry, Grid::new(blocks, THREADS), &[&from, &to, &pass]) }
+    unsafe {
+        stream.launch(
+            &program(input.dtype(), sums.dtype()),
+            entry,
+            Grid::new(blocks, THREADS),
+            &[&from, &to, &pass],
+        )
+    }
 }

@@ -47,7 +47,15 @@ pub fn sum_to(ctx: &Context, input: &Tensor, shape: &[usize], dtype: DType) -> R
     reduce(ctx, ctx.begin("sum", input), input, shape, dtype, false, 1.0)
 }
 
-fn reduce(ctx: &Context, check: Check, input: &Tensor, shape: &[usize], dtype: DType, mut square: bool, factor: f32) -> Result<Tensor> {
+fn reduce(
+    ctx: &Context,
+    check: Check,
+    input: &Tensor,
+    shape: &[usize],
+    dtype: DType,
+    mut square: bool,
+    factor: f32,
+) -> Result<Tensor> {
     check.float("input", input)?;
     check.option(dtype.is_float(), "dtype", dtype, "f32, bf16 or f16")?;
     let fits = broadcast_shapes(shape, input.shape()).as_deref() == Some(input.shape());
@@ -57,14 +65,19 @@ fn reduce(ctx: &Context, check: Check, input: &Tensor, shape: &[usize], dtype: D
         return fill(ctx, &out, 0.0 * factor).map(|()| out);
     }
     let mut lens = Dims::from_slice(input.shape());
-    let is_kept = |axis: usize| (axis + shape.len()).checked_sub(input.rank()).is_some_and(|axis| shape[axis] > 1);
+    let is_kept =
+        |axis: usize| (axis + shape.len()).checked_sub(input.rank()).is_some_and(|axis| shape[axis] > 1);
     let mut partial = contiguous(ctx, input)?;
     loop {
         // The innermost run of axes that are still to be summed.
-        let end = (0..lens.len()).rfind(|&axis| lens[axis] > 1 && !is_kept(axis)).map_or(lens.len(), |axis| axis + 1);
+        let end = (0..lens.len())
+            .rfind(|&axis| lens[axis] > 1 && !is_kept(axis))
+            .map_or(lens.len(), |axis| axis + 1);
         let start = (0..end).rfind(|&axis| is_kept(axis)).map_or(0, |axis| axis + 1);
-        let [outer, len, inner] = [&lens[..start], &lens[start..end], &lens[end..]].map(|lens| lens.iter().product());
-        let mut pass = Pass { outer, len, inner, chunk: if inner == 1 { 32768 } else { 2048 }, square, factor };
+        let [outer, len, inner] =
+            [&lens[..start], &lens[start..end], &lens[end..]].map(|lens| lens.iter().product());
+        let mut pass =
+            Pass { outer, len, inner, chunk: if inner == 1 { 32768 } else { 2048 }, square, factor };
         let is_last = outer * pass.parts() * inner == out.numel();
         pass.factor = if is_last { factor } else { 1.0 };
         let sums = if is_last { out.clone() } else { ctx.empty(&[outer, pass.parts(), inner], DType::F32)? };

@@ -21,24 +21,37 @@ pub fn forward(ctx: &Context, problem: &Problem, out: &Tensor, log_sums: &Tensor
     let (mut out, mut log_sums) = (out.write()?, log_sums.write()?);
     let tasks = out.matrix().tiles(queries, size).zip(log_sums.elements::<f32>().chunks_mut(queries));
 
-    parallel::for_each_with_scratch(workers, scratch.write()?.elements(), tasks, |scratch, ((row, col, out), log_sums)| {
-        let [key_rows, value_steps, staging, across, scores, weights, sums] = parallel::carve(scratch, lens);
-        let (batch, head) = (row / queries, col / size);
-        packing.pack_rows(k.tokens(batch, head / problem.group(), 0..keys), key_rows, row_pitch);
-        packing.pack_steps(v.tokens(batch, head / problem.group(), 0..keys), value_steps, step_pitch);
-        for (block, (_, out)) in tiles.query_blocks().zip(out.bands(QUERIES)) {
-            let mut running = Running { max: [f32::MIN; QUERIES], total: [0.0; QUERIES], sums, pitch: step_pitch };
-            running.sums.fill(0.0);
-            tiles.pack_across(q.tokens(batch, head, block.clone()), staging, across);
-            for keys in tiles.key_blocks(&block) {
-                tiles.score(key_rows, &keys, across, block.len(), scores);
-                let exponents = tiles.exponents(scores, &block, &keys);
-                simd::run(Stores::Cached, Weigh { packing, exponents, weights, running: &mut running });
-                tiles.add_weighted(Left::steps(weights, QUERIES), block.len(), value_steps, &keys, running.sums);
+    parallel::for_each_with_scratch(
+        workers,
+        scratch.write()?.elements(),
+        tasks,
+        |scratch, ((row, col, out), log_sums)| {
+            let [key_rows, value_steps, staging, across, scores, weights, sums] =
+                parallel::carve(scratch, lens);
+            let (batch, head) = (row / queries, col / size);
+            packing.pack_rows(k.tokens(batch, head / problem.group(), 0..keys), key_rows, row_pitch);
+            packing.pack_steps(v.tokens(batch, head / problem.group(), 0..keys), value_steps, step_pitch);
+            for (block, (_, out)) in tiles.query_blocks().zip(out.bands(QUERIES)) {
+                let mut running =
+                    Running { max: [f32::MIN; QUERIES], total: [0.0; QUERIES], sums, pitch: step_pitch };
+                running.sums.fill(0.0);
+                tiles.pack_across(q.tokens(batch, head, block.clone()), staging, across);
+                for keys in tiles.key_blocks(&block) {
+                    tiles.score(key_rows, &keys, across, block.len(), scores);
+                    let exponents = tiles.exponents(scores, &block, &keys);
+                    simd::run(Stores::Cached, Weigh { packing, exponents, weights, running: &mut running });
+                    tiles.add_weighted(
+                        Left::steps(weights, QUERIES),
+                        block.len(),
+                        value_steps,
+                        &keys,
+                        running.sums,
+                    );
+                }
+                simd::run(Stores::Cached, Finish { running, out, log_sums: &mut log_sums[block] });
             }
-            simd::run(Stores::Cached, Finish { running, out, log_sums: &mut log_sums[block] });
-        }
-    });
+        },
+    );
     Ok(())
 }
 

@@ -57,7 +57,12 @@ struct Tiles<'a> {
 impl<'a> Tiles<'a> {
     fn new(problem: &'a Problem) -> Self {
         let (packing, size) = (Packing::for_dtype(problem.inputs[0].dtype()), problem.size);
-        Tiles { problem, packing, row_pitch: packing.words(size).next_multiple_of(16), step_pitch: size.next_multiple_of(OUTER_MULTIPLE) }
+        Tiles {
+            problem,
+            packing,
+            row_pitch: packing.words(size).next_multiple_of(16),
+            step_pitch: size.next_multiple_of(OUTER_MULTIPLE),
+        }
     }
 
     fn workers(&self, tasks: usize) -> usize {
@@ -81,7 +86,12 @@ impl<'a> Tiles<'a> {
     /// Packs a block of queries as the right operand of [`Tiles::score`].
     fn pack_across(&self, queries: Matrix<'_>, staging: &mut [f32], across: &mut [f32]) {
         self.packing.pack_rows(queries, staging, self.row_pitch);
-        transpose((staging, self.row_pitch), (across, QUERIES), queries.rows, self.packing.words(queries.cols));
+        transpose(
+            (staging, self.row_pitch),
+            (across, QUERIES),
+            queries.rows,
+            self.packing.words(queries.cols),
+        );
     }
 
     /// `tile = key_rows[keys] · across`.
@@ -98,7 +108,14 @@ impl<'a> Tiles<'a> {
     }
 
     /// `sums[..rows] += weights · steps[tokens]`.
-    fn add_weighted(&self, weights: Left<'_>, rows: usize, steps: &[f32], tokens: &Range<usize>, sums: &mut [f32]) {
+    fn add_weighted(
+        &self,
+        weights: Left<'_>,
+        rows: usize,
+        steps: &[f32],
+        tokens: &Range<usize>,
+        sums: &mut [f32],
+    ) {
         self.packing.multiply(Product {
             left: weights,
             right: (&steps[self.packing.words(tokens.start) * self.step_pitch..], self.step_pitch),
@@ -112,7 +129,13 @@ impl<'a> Tiles<'a> {
 
     fn exponents<'t>(&self, tile: &'t [f32], queries: &Range<usize>, keys: &Range<usize>) -> Exponents<'t> {
         let first_hidden = queries.start as isize + self.problem.reach + 1 - keys.start as isize;
-        Exponents { tile, keys: keys.len(), queries: queries.len(), first_hidden, scale: self.problem.scale * LOG2_E }
+        Exponents {
+            tile,
+            keys: keys.len(),
+            queries: queries.len(),
+            first_hidden,
+            scale: self.problem.scale * LOG2_E,
+        }
     }
 }
 
@@ -141,6 +164,10 @@ impl Exponents<'_> {
         }
         let exponents = vectors.block(key * QUERIES + query).load(self.tile) * self.scale;
         let blind_lanes = key as isize - self.first_hidden + 1 - query as isize;
-        if blind_lanes > 0 { vectors.lane_numbers().if_below(blind_lanes as f32, hidden, exponents) } else { exponents }
+        if blind_lanes > 0 {
+            vectors.lane_numbers().if_below(blind_lanes as f32, hidden, exponents)
+        } else {
+            exponents
+        }
     }
 }

@@ -4,7 +4,7 @@
 
 use std::{f32::consts::LOG2_E, sync::Arc};
 
-use backfuse_cuda::{Arg, Grid, Program, Source, Specs, Stream, knob, pack_len};
+use backfuse_cuda::{Arg, Grid, Program, Source, Specs, Stream, pack_len};
 use backfuse_tensor::{Context, DType, Result, Tensor};
 
 use crate::{BackwardPass, Problem};
@@ -27,7 +27,6 @@ enum Stage {
 
 struct Plan {
     program: Program,
-    stage: Stage,
     warps: usize,
     shared_memory: usize,
 }
@@ -37,17 +36,31 @@ impl Plan {
         let padded = size.next_power_of_two().max(64);
         let resident_tiles = if stage == Stage::Forward { 1 } else { 2 };
         // Two streamed tiles, double-buffered, and two numbers for each of their rows.
-        let shared = |(warps, cols): (usize, usize)| (resident_tiles * warps * 16 + 4 * cols) * padded * dtype.size() + 16 * cols;
-        let uses_wgmma = specs.wgmma && dtype != DType::F32 && padded <= 128;
-        let (warps, cols) = match uses_wgmma {
-            true => (knob(["AW0", "AW1", "AW2"][stage as usize], 4), 64),
-            false => [(4, 64), (4, 32), (2, 16)].into_iter().find(|&tile| shared(tile) <= specs.shared_memory / 2 + 16384).unwrap_or((1, 16)),
+        let shared = |(warps, cols): (usize, usize)| {
+            (resident_tiles * warps * 16 + 4 * cols) * padded * dtype.size() + 16 * cols
         };
-        let source = if dtype == DType::F32 { &WITH_FMA } else if uses_wgmma { &WITH_WGMMA } else { &WITH_MMA };
-        let program = Program::new(source).dtype("T", dtype).number("SIZE", padded).number("WARPS", warps).number("COLS", cols);
-        let program = program.number("ALIGNED", pack_len(dtype, size) == pack_len(dtype, 0)).number("STAGE", stage as usize);
-        let program = program.number("MIN_BLOCKS", knob(["AB0", "AB1", "AB2"][stage as usize], 1));
-        Plan { program, stage, warps, shared_memory: shared((warps, cols)) }
+        // The largest tiles that leave room for a second block, whose products overlap this one's softmax.
+        let roomy = |&tile: &(usize, usize)| {
+            shared(tile) <= (specs.shared_memory / 2).max(Specs::PORTABLE.shared_memory)
+        };
+        let (warps, cols) = [(4, 64), (4, 32), (2, 16)].into_iter().find(roomy).unwrap_or((1, 16));
+        let uses_wgmma = specs.wgmma && cols == 64;
+        let source = if dtype == DType::F32 {
+            &WITH_FMA
+        } else if uses_wgmma {
+            &WITH_WGMMA
+        } else {
+            &WITH_MMA
+        };
+        let program = Program::new(source)
+            .dtype("T", dtype)
+            .number("SIZE", padded)
+            .number("WARPS", warps)
+            .number("COLS", cols);
+        let program = program
+            .number("ALIGNED", pack_len(dtype, size) == pack_len(dtype, 0))
+            .number("STAGE", stage as usize);
+        Plan { program, warps, shared_memory: shared((warps, cols)) }
     }
 
     /// # Safety
@@ -56,34 +69,58 @@ impl Plan {
         let Problem { batch, heads, key_heads, queries, keys, size, reach, scale, .. } = *problem;
         let [q, k, v] = &problem.inputs;
         let plan = Plan::new(stream.gpu().specs(), stage, q.dtype(), size);
-        let (entry, units, rows, streamed) = match plan.stage {
+        let (entry, units, rows, streamed) = match stage {
             Stage::Forward => (c"attend", batch * heads, queries, keys.div_ceil(problem.group())),
             Stage::GradQ => (c"attend_grad_q", batch * heads, queries, keys.div_ceil(problem.group())),
             Stage::GradKv => (c"attend_grad_kv", batch * key_heads, keys, queries * problem.group()),
         };
-        let (tiles, section) = (rows.div_ceil(plan.warps * 16), (SECTION_BYTES / (2 * streamed * size * q.dtype().size())).clamp(1, units));
+        let (tiles, section) = (
+            rows.div_ceil(plan.warps * 16),
+            (SECTION_BYTES / (2 * streamed * size * q.dtype().size())).clamp(1, units),
+        );
         let inputs = [q.heads_arg(stream)?, k.heads_arg(stream)?, v.heads_arg(stream)?];
         let sizes = ([heads, key_heads, queries, keys, size, units, tiles, section], reach as i64);
-        let grid = Grid { blocks: units * tiles, threads: plan.warps * 32, shared_memory: plan.shared_memory };
+        let grid =
+            Grid { blocks: units * tiles, threads: plan.warps * 32, shared_memory: plan.shared_memory };
         // SAFETY: sizes and strides are the tensors' own, and their rows are aligned as `ALIGNED` says.
-        unsafe { stream.launch(&plan.program, entry, grid, &[&((inputs, sizes), [scale, scale * LOG2_E]), tensors]) }
+        unsafe {
+            stream.launch(&plan.program, entry, grid, &[&((inputs, sizes), [scale, scale * LOG2_E]), tensors])
+        }
     }
 }
 
 /// A program for each regime of this crate's device code.
 pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
-    let stages = |size| [Stage::Forward, Stage::GradQ, Stage::GradKv].map(|stage| Plan::new(specs, stage, dtype, size).program);
+    let stages = |size| {
+        [Stage::Forward, Stage::GradQ, Stage::GradKv]
+            .map(|stage| Plan::new(specs, stage, dtype, size).program)
+    };
     [5, 64, 128, 256].into_iter().flat_map(stages).collect()
 }
 
 pub fn forward(stream: &Arc<Stream>, problem: &Problem, out: &Tensor, log_sums: &Tensor) -> Result<()> {
     // SAFETY: this is `Results`.
-    unsafe { Plan::launch(stream, Stage::Forward, problem, &(out.heads_arg_mut(stream)?, log_sums.address_mut(stream)?)) }
+    unsafe {
+        Plan::launch(
+            stream,
+            Stage::Forward,
+            problem,
+            &(out.heads_arg_mut(stream)?, log_sums.address_mut(stream)?),
+        )
+    }
 }
 
-pub fn backward(ctx: &Context, stream: &Arc<Stream>, problem: &Problem, pass: &BackwardPass<'_>) -> Result<()> {
+pub fn backward(
+    ctx: &Context,
+    stream: &Arc<Stream>,
+    problem: &Problem,
+    pass: &BackwardPass<'_>,
+) -> Result<()> {
     let expected = ctx.empty_like(pass.log_sums)?;
-    let [grad_q, grad_k, grad_v] = pass.grads.each_ref().map(|grad| grad.as_ref().map_or(Ok(Default::default()), |grad| grad.heads_arg_mut(stream)));
+    let [grad_q, grad_k, grad_v] = pass
+        .grads
+        .each_ref()
+        .map(|grad| grad.as_ref().map_or(Ok(Default::default()), |grad| grad.heads_arg_mut(stream)));
     let heads = [pass.upstream.heads_arg(stream)?, pass.out.heads_arg(stream)?, grad_q?, grad_k?, grad_v?];
     let tensors = (heads, [pass.log_sums.address(stream)?, expected.address_mut(stream)?]);
     // SAFETY: this is `Gradients`. The first kernel fills `expected` for the second.
@@ -103,8 +140,14 @@ mod tests {
     #[test]
     fn every_plan_fits_in_shared_memory() {
         for specs in [Specs::PORTABLE, Specs::H100] {
-            for (dtype, size) in DType::FLOATS.into_iter().flat_map(|dtype| (1..=crate::MAX_HEAD_SIZE).map(move |size| (dtype, size))) {
-                assert!(Plan::new(specs, Stage::GradKv, dtype, size).shared_memory <= specs.shared_memory, "{dtype} {size}");
+            for (dtype, size) in DType::FLOATS
+                .into_iter()
+                .flat_map(|dtype| (1..=crate::MAX_HEAD_SIZE).map(move |size| (dtype, size)))
+            {
+                assert!(
+                    Plan::new(specs, Stage::GradKv, dtype, size).shared_memory <= specs.shared_memory,
+                    "{dtype} {size}"
+                );
             }
         }
     }

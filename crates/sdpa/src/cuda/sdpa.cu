@@ -97,7 +97,7 @@ struct QueryBlock : Place {
     }
 };
 
-KERNEL(THREADS, MIN_BLOCKS) attend(const __grid_constant__ Problem problem, Results results) {
+KERNEL(THREADS, 1) attend(const __grid_constant__ Problem problem, Results results) {
     if constexpr (STAGE != FORWARD) return;
     const QueryBlock block(problem);
     block.fetch(resident(0), problem.q);
@@ -140,7 +140,7 @@ KERNEL(THREADS, MIN_BLOCKS) attend(const __grid_constant__ Problem problem, Resu
     block.store(results.out, sums, factors);
 }
 
-KERNEL(THREADS, MIN_BLOCKS) attend_grad_q(const __grid_constant__ Problem problem, Gradients grads) {
+KERNEL(THREADS, 1) attend_grad_q(const __grid_constant__ Problem problem, Gradients grads) {
     if constexpr (STAGE != GRAD_Q) return;
     const QueryBlock block(problem);
     // The output borrows the second turn's tiles until the loop starts.
@@ -184,7 +184,7 @@ KERNEL(THREADS, MIN_BLOCKS) attend_grad_q(const __grid_constant__ Problem proble
 
 // The transposed problem: a block of keys, with the queries of every head of its group streaming past.
 // Queries past the end are zeros with a zero upstream gradient, so they add nothing and need no mask.
-KERNEL(THREADS, MIN_BLOCKS) attend_grad_kv(const __grid_constant__ Problem problem, Gradients grads) {
+KERNEL(THREADS, 1) attend_grad_kv(const __grid_constant__ Problem problem, Gradients grads) {
     if constexpr (STAGE != GRAD_KV) return;
     const Place place(problem, problem.key_heads);
     const int first = place.tile * ROWS, group = problem.heads / problem.key_heads;

@@ -11,7 +11,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let [ops, elements] = sizes[..] else { return Err("usage: candle-peer OPS ELEMENTS".into()) };
     let leaf = |value: f32| Var::from_vec(vec![value; elements], elements, &Device::Cpu);
     let (a, b) = (leaf(0.999)?, leaf(0.001)?);
-    let step = || (0..ops / 2).try_fold(Tensor::clone(&a), |y, _| y.mul(&a)?.add(&b))?.sum_all()?.backward().map(drop);
+    let step = || {
+        (0..ops / 2).try_fold(Tensor::clone(&a), |y, _| y.mul(&a)?.add(&b))?.sum_all()?.backward().map(drop)
+    };
     let run = || (0..REPEATS).try_for_each(|_| step());
     run()?;
     let start = Instant::now();
