@@ -1,0 +1,41 @@
+//! The `backfuse` program.
+
+mod commands;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::{EnvFilter, fmt::format::FmtSpan};
+
+/// Evaluate and fine-tune Llama-style language models
+#[derive(Parser)]
+#[command(name = "backfuse", version)]
+enum Command {
+    /// List this machine's devices
+    Devices,
+    /// Print a model's mean loss on a text file
+    Eval(commands::eval::Options),
+    /// Train a LoRA adapter, or all weights, on a text file
+    Finetune(commands::finetune::Options),
+}
+
+fn main() -> ExitCode {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "off,backfuse=warn".into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_span_events(FmtSpan::CLOSE)
+        .with_writer(std::io::stderr)
+        .init();
+    let outcome = match Command::parse() {
+        Command::Devices => commands::devices(),
+        Command::Eval(options) => commands::eval::run(&options),
+        Command::Finetune(options) => commands::finetune::run(&options),
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
