@@ -7,6 +7,15 @@ use backfuse_core::Real;
 /// The bound is this multiple of the reference's worst case, which counts each rounding as half an epsilon.
 const SLACK: f64 = 1.5;
 
+/// How far roundings can scale a whole tensor if they all lean one way: two and a half of bf16's.
+const LEANING: f64 = 0.01;
+
+/// Standard deviations by which independent errors may scale a tensor, were each as large as its bound.
+const CHANCE: f64 = 6.0;
+
+/// f16's smallest normal number. Underflow always leans one way, so smaller values say nothing of scale.
+const SMALLEST_FITTED: f64 = 1.0 / 16384.0;
+
 /// One output or gradient beside its reference.
 #[derive(Clone)]
 pub struct Comparison {
@@ -18,7 +27,7 @@ pub struct Comparison {
     pub expected: Vec<Real>,
 }
 
-/// The element that comes nearest to its bound, or exceeds it most.
+/// The element, or the scale of a tensor, that comes nearest to its bound, or exceeds it most.
 #[derive(Clone, Debug, Default)]
 pub struct Worst {
     /// Which tensor and element it is, and both values.
@@ -40,20 +49,46 @@ impl Comparison {
             let same = got == value || got.is_nan() && value.is_nan();
             // A value that is not finite is either matched exactly or infinitely wrong.
             let distance = if same { 0.0 } else { (got - value).abs().min(f64::INFINITY) };
-            Worst { place: String::new(), error: distance, bound: if error.is_finite() { SLACK * error } else { 0.0 } }
+            Worst {
+                place: String::new(),
+                error: distance,
+                bound: if error.is_finite() { SLACK * error } else { 0.0 },
+            }
         };
         let index = (0..self.got.len()).max_by(|&a, &b| measure(a).ratio().total_cmp(&measure(b).ratio()));
         index.map_or_else(Worst::default, |index| Worst {
-            place: format!("{}[{index}] is {:e}, not {:e}", self.name, self.got[index], self.expected[index].value),
+            place: format!(
+                "{}[{index}] is {:e}, not {:e}",
+                self.name, self.got[index], self.expected[index].value
+            ),
             ..measure(index)
         })
+    }
+
+    /// How far the factor that best fits the reference to the result is from 1. Where terms cancel, as in
+    /// attention's gradients, an element's bound in bf16 is several percent and would let a wrong scale pass.
+    fn scale(&self) -> Worst {
+        let (mut product, mut square) = (0.0, 0.0);
+        for (got, Real { value, error }) in self.got.iter().zip(&self.expected) {
+            if got.is_finite() && value.abs() >= SMALLEST_FITTED && error.is_normal() {
+                product += (got - value) / error * value / error;
+                square += (value / error).powi(2);
+            }
+        }
+        let excess = if square > 0.0 { product / square } else { 0.0 };
+        let place = format!("{} is scaled by {}", self.name, 1.0 + excess);
+        Worst { place, error: excess.abs(), bound: LEANING + CHANCE / square.sqrt() }
     }
 }
 
 impl Worst {
     /// Over all elements of all `comparisons`.
     pub fn of(comparisons: &[Comparison]) -> Worst {
-        comparisons.iter().map(Comparison::worst).max_by(|a, b| a.ratio().total_cmp(&b.ratio())).unwrap_or_default()
+        comparisons
+            .iter()
+            .flat_map(|comparison| [comparison.worst(), comparison.scale()])
+            .max_by(|a, b| a.ratio().total_cmp(&b.ratio()))
+            .unwrap_or_default()
     }
 
     /// The error as a share of its bound.

@@ -62,7 +62,13 @@ pub struct Operand {
 impl Operand {
     /// A differentiable input of standard normal numbers.
     pub fn normal(shape: &[usize], dtype: DType) -> Operand {
-        Operand { shape: shape.to_vec(), dtype, fill: Fill::Normal(1.0), differentiable: true, main_grad: None }
+        Operand {
+            shape: shape.to_vec(),
+            dtype,
+            fill: Fill::Normal(1.0),
+            differentiable: true,
+            main_grad: None,
+        }
     }
 
     /// An input with no gradient.
@@ -95,7 +101,9 @@ impl Operand {
             Arrangement::Padded => widened(width.next_multiple_of(8) + 8, 0, 1),
             Arrangement::Shifted => widened(width + 3, 1, 1),
             Arrangement::Stepped => widened(2 * width, 0, 2),
-            Arrangement::Repeated => self.dense(&[&[1], &self.shape[1..]].concat(), device, seed)?.broadcast_to(&self.shape),
+            Arrangement::Repeated => {
+                self.dense(&[&[1], &self.shape[1..]].concat(), device, seed)?.broadcast_to(&self.shape)
+            }
         }
     }
 
@@ -111,7 +119,9 @@ impl Operand {
         match (self.fill, self.dtype) {
             (Fill::Normal(std), dtype) => elementwise::randn(&ctx, shape, dtype, std, seed),
             (Fill::Constant(value), dtype) => elementwise::full(&ctx, shape, dtype, value),
-            (_, DType::I32) => Tensor::from_slice(&indices.map(|index| index as i32).collect::<Vec<_>>(), shape, device),
+            (_, DType::I32) => {
+                Tensor::from_slice(&indices.map(|index| index as i32).collect::<Vec<_>>(), shape, device)
+            }
             _ => Tensor::from_slice(&indices.collect::<Vec<_>>(), shape, device),
         }
     }

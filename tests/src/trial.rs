@@ -2,7 +2,9 @@
 
 use std::{ops::Range, sync::Arc};
 
-use backfuse::{BackwardOptions, Context, DType, Device, Error, Result, Tensor, Var, no_grad, ops::elementwise};
+use backfuse::{
+    BackwardOptions, Context, DType, Device, Error, Result, Tensor, Var, no_grad, ops::elementwise,
+};
 use backfuse_core::Real;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
@@ -35,7 +37,11 @@ impl Trial {
     pub fn instance(&self, device: Device) -> Result<Instance> {
         let mut random = Pcg64Mcg::seed_from_u64(self.seed);
         let mut make = |operand: &Operand| {
-            let arrangement = if self.varied { Arrangement::ALL[random.random_range(0..Arrangement::ALL.len())] } else { Arrangement::TokenMajor };
+            let arrangement = if self.varied {
+                Arrangement::ALL[random.random_range(0..Arrangement::ALL.len())]
+            } else {
+                Arrangement::TokenMajor
+            };
             let frozen = self.varied && random.random_ratio(1, 5);
             Ok((operand.make(device, arrangement, random.random())?, operand.differentiable && !frozen))
         };
@@ -44,7 +50,10 @@ impl Trial {
             let (tensor, trainable) = make(operand)?;
             inputs.push(if trainable { Var::from(tensor).trainable()? } else { tensor.into() });
         }
-        let outputs: Vec<_> = no_grad(|| self.case.run(&inputs))?.into_iter().map(|output| Operand::normal(output.shape(), output.dtype())).collect();
+        let outputs: Vec<_> = no_grad(|| self.case.run(&inputs))?
+            .into_iter()
+            .map(|output| Operand::normal(output.shape(), output.dtype()))
+            .collect();
         let upstream = outputs.iter().map(|output| Ok(make(output)?.0)).collect::<Result<_>>()?;
         let instance = Instance { case: self.case.clone(), operands, inputs, upstream };
         instance.reset_grads().map(|()| instance)
@@ -53,10 +62,19 @@ impl Trial {
     /// Checks every element of every output and gradient, and that no tensor of the caller's changed.
     pub fn compare(&self, device: Device) -> Result<Vec<Comparison>> {
         let instance = self.instance(device)?;
-        let given = || instance.inputs.iter().map(Var::value).chain(&instance.upstream).map(values).collect::<Result<Vec<_>>>();
+        let given = || {
+            instance
+                .inputs
+                .iter()
+                .map(Var::value)
+                .chain(&instance.upstream)
+                .map(values)
+                .collect::<Result<Vec<_>>>()
+        };
         let before = given()?;
         let whole = vec![Vec::new(); instance.inputs.len()];
-        let mut comparisons = instance.compare_part(&*self.case, &whole, &vec![Some(Vec::new()); instance.upstream.len()])?;
+        let mut comparisons =
+            instance.compare_part(&*self.case, &whole, &vec![Some(Vec::new()); instance.upstream.len()])?;
         for (index, (got, before)) in given()?.into_iter().zip(before).enumerate() {
             comparisons.push(Comparison { name: format!("untouched {index}"), got, expected: exact(before) });
         }
@@ -69,24 +87,37 @@ impl Instance {
     pub fn run<T>(&self, keep: impl FnOnce(&[Var]) -> Result<T>) -> Result<T> {
         let outputs = self.case.run(&self.inputs)?;
         let kept = keep(&outputs)?;
-        let roots: Vec<_> = outputs.iter().zip(&self.upstream).filter(|(output, _)| output.requires_grad()).collect();
+        let roots: Vec<_> =
+            outputs.iter().zip(&self.upstream).filter(|(output, _)| output.requires_grad()).collect();
         Var::backward_from(&roots, BackwardOptions::default()).map(|()| kept)
     }
 
     /// Drops the gradients, but lets main gradients go on accumulating.
     pub fn drop_grads(&self) -> Result<()> {
-        self.trainable().filter(|(_, operand)| operand.main_grad.is_none()).try_for_each(|(input, _)| input.zero_grad())
+        self.trainable()
+            .filter(|(_, operand)| operand.main_grad.is_none())
+            .try_for_each(|(input, _)| input.zero_grad())
     }
 
     /// Checks the first and last parts of a large case and one between. Zeroes most of the upstream gradients.
     pub fn compare_windows(&self) -> Result<Vec<Comparison>> {
         let mut comparisons = Vec::new();
         for at in [0.0, 0.61, 1.0] {
-            let window = self.case.window(at).ok_or_else(|| Error::argument("parity", "case", "without a window", "one with"))?;
+            let window = self
+                .case
+                .window(at)
+                .ok_or_else(|| Error::argument("parity", "case", "without a window", "one with"))?;
             for (upstream, part) in self.upstream.iter().zip(&window.outputs) {
-                let (ctx, part) = (Context::current(upstream.device())?, cut(upstream, part.as_deref().unwrap_or_default())?);
+                let (ctx, part) = (
+                    Context::current(upstream.device())?,
+                    cut(upstream, part.as_deref().unwrap_or_default())?,
+                );
                 elementwise::fill(&ctx, upstream, 0.0)?;
-                let fresh = Operand::normal(part.shape(), part.dtype()).filled(if part.numel() == 1 { Fill::Constant(1.0) } else { Fill::Normal(1.0) });
+                let fresh = Operand::normal(part.shape(), part.dtype()).filled(if part.numel() == 1 {
+                    Fill::Constant(1.0)
+                } else {
+                    Fill::Normal(1.0)
+                });
                 elementwise::copy(&ctx, &part, &fresh.make(part.device(), Arrangement::Dense, 1)?)?;
             }
             self.reset_grads()?;
@@ -98,7 +129,10 @@ impl Instance {
     /// The inputs and the upstream gradients, for the reference.
     pub fn reals(&self) -> Result<[Vec<Vec<Real>>; 2]> {
         let read = |tensor| values(tensor).map(exact);
-        Ok([self.inputs.iter().map(Var::value).map(read).collect::<Result<_>>()?, self.upstream.iter().map(read).collect::<Result<_>>()?])
+        Ok([
+            self.inputs.iter().map(Var::value).map(read).collect::<Result<_>>()?,
+            self.upstream.iter().map(read).collect::<Result<_>>()?,
+        ])
     }
 
     fn trainable(&self) -> impl Iterator<Item = (&Var, &Operand)> {
@@ -108,41 +142,69 @@ impl Instance {
     fn reset_grads(&self) -> Result<()> {
         self.trainable().try_for_each(|(input, operand)| match (operand.main_grad, input.grad()) {
             (Some(start), Some(main)) => elementwise::fill(&Context::current(input.device())?, &main, start),
-            (Some(start), None) => input.set_main_grad(Var::full(input.shape(), start, DType::F32, input.device())?.value().clone()),
+            (Some(start), None) => input
+                .set_main_grad(Var::full(input.shape(), start, DType::F32, input.device())?.value().clone()),
             (None, _) => input.zero_grad(),
         })
     }
 
-    fn compare_part(&self, case: &dyn Case, inputs: &[Vec<Range<usize>>], outputs: &[Option<Vec<Range<usize>>>]) -> Result<Vec<Comparison>> {
+    fn compare_part(
+        &self,
+        case: &dyn Case,
+        inputs: &[Vec<Range<usize>>],
+        outputs: &[Option<Vec<Range<usize>>>],
+    ) -> Result<Vec<Comparison>> {
         let read = |tensor: &Tensor, part: &[Range<usize>]| values(&cut(tensor, part)?);
         let given = self.inputs.iter().zip(inputs).map(|(input, part)| read(input.value(), part).map(exact));
-        let upstream = self.upstream.iter().zip(outputs).map(|(upstream, part)| read(upstream, part.as_deref().unwrap_or_default()).map(exact));
-        let expected = case.reference(&given.collect::<Result<Vec<_>>>()?, &upstream.collect::<Result<Vec<_>>>()?);
+        let upstream = self
+            .upstream
+            .iter()
+            .zip(outputs)
+            .map(|(upstream, part)| read(upstream, part.as_deref().unwrap_or_default()).map(exact));
+        let expected =
+            case.reference(&given.collect::<Result<Vec<_>>>()?, &upstream.collect::<Result<Vec<_>>>()?);
         let mut comparisons = self.run(|results| {
             assert_eq!(results.len(), expected.outputs.len(), "a reference for each output");
-            let checked = expected.outputs.into_iter().enumerate().filter_map(|(index, expected)| Some((index, outputs[index].as_ref()?, expected)));
+            let checked = expected
+                .outputs
+                .into_iter()
+                .enumerate()
+                .filter_map(|(index, expected)| Some((index, outputs[index].as_ref()?, expected)));
             let compare = |(index, part, expected): (usize, &Vec<_>, _)| {
-                Ok(Comparison { name: format!("output {index}"), got: read(results[index].value(), part)?, expected })
+                Ok(Comparison {
+                    name: format!("output {index}"),
+                    got: read(results[index].value(), part)?,
+                    expected,
+                })
             };
             checked.map(compare).collect::<Result<Vec<_>>>()
         })?;
         for (index, input) in self.inputs.iter().enumerate().filter(|(_, input)| input.requires_grad()) {
             let got = input.grad().map_or(Ok(Vec::new()), |grad| read(&grad, &inputs[index]))?;
-            comparisons.push(Comparison { name: format!("grad {index}"), got, expected: expected.grads[index].clone() });
+            comparisons.push(Comparison {
+                name: format!("grad {index}"),
+                got,
+                expected: expected.grads[index].clone(),
+            });
         }
         Ok(comparisons)
     }
 }
 
-
 fn cut(tensor: &Tensor, part: &[Range<usize>]) -> Result<Tensor> {
-    part.iter().enumerate().try_fold(tensor.clone(), |tensor, (axis, range)| tensor.narrow(axis, range.start, range.len()))
+    part.iter()
+        .enumerate()
+        .try_fold(tensor.clone(), |tensor, (axis, range)| tensor.narrow(axis, range.start, range.len()))
 }
 
 fn values(tensor: &Tensor) -> Result<Vec<f64>> {
     // Only the windows of large cases are gathered on the device; all else is read without any op's help.
     let is_window = tensor.layout().span() > (1 << 22) + 4 * tensor.numel();
-    let tensor = if is_window { &elementwise::contiguous(&Context::current(tensor.device())?, tensor)? } else { tensor };
+    let tensor = if is_window {
+        &elementwise::contiguous(&Context::current(tensor.device())?, tensor)?
+    } else {
+        tensor
+    };
     Ok(match tensor.dtype() {
         DType::I32 => tensor.to_vec::<i32>()?.into_iter().map(f64::from).collect(),
         DType::I64 => tensor.to_vec::<i64>()?.into_iter().map(|index| index as f64).collect(),

@@ -1,4 +1,10 @@
-use backfuse::{AdamWOptions, Context, DType, Result, Scalar, Tensor, Var, ops::{elementwise::cast, optim::{State, adamw, reference}}};
+use backfuse::{
+    AdamWOptions, Context, DType, Result, Scalar, Tensor, Var,
+    ops::{
+        elementwise::cast,
+        optim::{State, adamw, reference},
+    },
+};
 use backfuse_core::Real;
 use proptest::prelude::*;
 
@@ -13,12 +19,35 @@ const STEPS: usize = 3;
 pub const OP: Op = Op {
     name: "adamw",
     cases: |dtype| {
-        let base = Steps { count: 37, dtype, grad: dtype, lr: 0.1, weight_decay: 0.01, grad_scale: 1.0, lr_on_device: false };
-        all([base, Steps { count: 0, ..base }, Steps { count: 70_001, grad: DType::F32, weight_decay: 0.5, grad_scale: 1e-7, lr_on_device: true, ..base }])
+        let base = Steps {
+            count: 37,
+            dtype,
+            grad: dtype,
+            lr: 0.1,
+            weight_decay: 0.01,
+            grad_scale: 1.0,
+            lr_on_device: false,
+        };
+        all([
+            base,
+            Steps { count: 0, ..base },
+            Steps {
+                count: 70_001,
+                grad: DType::F32,
+                weight_decay: 0.5,
+                grad_scale: 1e-7,
+                lr_on_device: true,
+                ..base
+            },
+        ])
     },
     arbitrary: |dtype| {
-        let case = move |(count, grad, lr, weight_decay, grad_scale, lr_on_device)| shared(Steps { count, dtype, grad, lr, weight_decay, grad_scale, lr_on_device });
-        (size(300), same_or_f32(dtype), 1e-4..0.3f32, 0.0..0.5f32, 0.01..2.0f32, any::<bool>()).prop_map(case).boxed()
+        let case = move |(count, grad, lr, weight_decay, grad_scale, lr_on_device)| {
+            shared(Steps { count, dtype, grad, lr, weight_decay, grad_scale, lr_on_device })
+        };
+        (size(300), same_or_f32(dtype), 1e-4..0.3f32, 0.0..0.5f32, 0.01..2.0f32, any::<bool>())
+            .prop_map(case)
+            .boxed()
     },
     ..Op::SMALL
 };
@@ -36,13 +65,26 @@ struct Steps {
 
 impl Steps {
     fn options(&self) -> AdamWOptions {
-        AdamWOptions { lr: self.lr.into(), weight_decay: self.weight_decay, grad_scale: self.grad_scale.into(), ..Default::default() }
+        AdamWOptions {
+            lr: self.lr.into(),
+            weight_decay: self.weight_decay,
+            grad_scale: self.grad_scale.into(),
+            ..Default::default()
+        }
     }
 }
 
 impl Case for Steps {
     fn operands(&self) -> Vec<Operand> {
-        (0..=STEPS).map(|input| Operand::fixed(&[self.count], if input == 0 { self.dtype } else { self.grad }, Fill::Normal(1.0))).collect()
+        (0..=STEPS)
+            .map(|input| {
+                Operand::fixed(
+                    &[self.count],
+                    if input == 0 { self.dtype } else { self.grad },
+                    Fill::Normal(1.0),
+                )
+            })
+            .collect()
     }
 
     fn run(&self, inputs: &[Var]) -> Result<Vec<Var>> {

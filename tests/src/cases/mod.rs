@@ -16,7 +16,8 @@ use proptest::{prelude::*, sample::select};
 use crate::Op;
 
 /// Every op.
-pub static OPS: [Op; 9] = [xent::OP, norm::OP, rope::OP, swiglu::OP, sdpa::OP, embed::OP, matmul::OP, elementwise::OP, adamw::OP];
+pub static OPS: [Op; 9] =
+    [xent::OP, norm::OP, rope::OP, swiglu::OP, sdpa::OP, embed::OP, matmul::OP, elementwise::OP, adamw::OP];
 
 /// Mostly small, sometimes 0 or 1, and now and then up to `most`.
 fn size(most: usize) -> impl Strategy<Value = usize> + Clone {

@@ -11,14 +11,33 @@ use crate::{
 pub const OP: Op = Op {
     name: "norm",
     cases: |dtype| {
-        let shapes = [(5, 1), (4, 123), (300, 128), (33, 576), (3000, 130), (9, 4096), (5, 16_392), (4, 65_536), (3, 4099), (0, 8), (3, 0)];
+        let shapes = [
+            (5, 1),
+            (4, 123),
+            (300, 128),
+            (33, 576),
+            (3000, 130),
+            (9, 4096),
+            (5, 16_392),
+            (4, 65_536),
+            (3, 4099),
+            (0, 8),
+            (3, 0),
+        ];
         let base = Norm::plain(6, 72, dtype);
-        let options = [Norm { options: NormOptions { eps: 0.5, offset: 1.0 }, ..base }, Norm { weight: DType::F32, ..base }];
+        let options = [
+            Norm { options: NormOptions { eps: 0.5, offset: 1.0 }, ..base },
+            Norm { weight: DType::F32, ..base },
+        ];
         all(shapes.map(|(rows, width)| Norm::plain(rows, width, dtype)).into_iter().chain(options))
     },
     arbitrary: |dtype| {
-        let case = move |(rows, width, weight, eps, offset)| shared(Norm { weight, options: NormOptions { eps, offset }, ..Norm::plain(rows, width, dtype) });
-        (size(200), width(1500), same_or_f32(dtype), select(&[1e-6f32, 1e-2][..]), select(&[0.0f32, 1.0][..])).prop_map(case).boxed()
+        let case = move |(rows, width, weight, eps, offset)| {
+            shared(Norm { weight, options: NormOptions { eps, offset }, ..Norm::plain(rows, width, dtype) })
+        };
+        (size(200), width(1500), same_or_f32(dtype), select(&[1e-6f32, 1e-2][..]), select(&[0.0f32, 1.0][..]))
+            .prop_map(case)
+            .boxed()
     },
     large: |device| {
         let base = Norm::plain(if device == Device::Cpu { 524_289 } else { 1_048_577 }, 4096, DType::Bf16);
@@ -31,7 +50,11 @@ pub const OP: Op = Op {
     },
     benchmark: |shape, dtype| {
         let &[rows, width] = shape else { return None };
-        Some(Benchmark { case: shared(Norm::plain(rows, width, dtype)), bytes: 5 * rows * width * dtype.size(), flops: 0 })
+        Some(Benchmark {
+            case: shared(Norm::plain(rows, width, dtype)),
+            bytes: 5 * rows * width * dtype.size(),
+            flops: 0,
+        })
     },
 };
 
@@ -53,7 +76,9 @@ impl Norm {
 
 impl Case for Norm {
     fn operands(&self) -> Vec<Operand> {
-        [Operand::normal(&[self.rows, self.width], self.dtype), Operand::normal(&[self.width], self.weight)].map(|operand| operand.filled(self.fill)).into()
+        [Operand::normal(&[self.rows, self.width], self.dtype), Operand::normal(&[self.width], self.weight)]
+            .map(|operand| operand.filled(self.fill))
+            .into()
     }
 
     fn run(&self, inputs: &[Var]) -> Result<Vec<Var>> {
@@ -61,16 +86,28 @@ impl Case for Norm {
     }
 
     fn reference(&self, inputs: &[Vec<Real>], upstream: &[Vec<Real>]) -> Expected {
-        let (x, dy) = (|index| row(&inputs[0], self.width, index), |index| row(&upstream[0], self.width, index));
-        let y = (0..self.rows).flat_map(|index| reference::forward(x(index), &inputs[1], self.options, self.dtype));
-        let rows: Vec<_> = (0..self.rows).map(|index| reference::backward(x(index), &inputs[1], dy(index), self.options, self.dtype)).collect();
-        let grad_weight = (0..self.width).map(|col| Real::sum_in_order(rows.iter().map(|[_, terms]| terms[col])));
+        let (x, dy) =
+            (|index| row(&inputs[0], self.width, index), |index| row(&upstream[0], self.width, index));
+        let y = (0..self.rows)
+            .flat_map(|index| reference::forward(x(index), &inputs[1], self.options, self.dtype));
+        let rows: Vec<_> = (0..self.rows)
+            .map(|index| reference::backward(x(index), &inputs[1], dy(index), self.options, self.dtype))
+            .collect();
+        let grad_weight =
+            (0..self.width).map(|col| Real::sum_in_order(rows.iter().map(|[_, terms]| terms[col])));
         let grad_x = rows.iter().flat_map(|[grad, _]| grad).copied();
-        Expected { outputs: vec![y.collect()], grads: vec![grad_x.collect(), rounded(grad_weight, self.weight)] }
+        Expected {
+            outputs: vec![y.collect()],
+            grads: vec![grad_x.collect(), rounded(grad_weight, self.weight)],
+        }
     }
 
     fn window(&self, at: f64) -> Option<Window> {
         let rows = part(self.rows, 3, at);
-        Some(Window { case: Box::new(Norm { rows: rows.len(), ..*self }), inputs: vec![vec![rows.clone()], vec![]], outputs: vec![Some(vec![rows])] })
+        Some(Window {
+            case: Box::new(Norm { rows: rows.len(), ..*self }),
+            inputs: vec![vec![rows.clone()], vec![]],
+            outputs: vec![Some(vec![rows])],
+        })
     }
 }

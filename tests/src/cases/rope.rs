@@ -11,24 +11,50 @@ use crate::{
 pub const OP: Op = Op {
     name: "rope",
     cases: |dtype| {
-        let shapes = [[1, 1, 1, 1, 2], [2, 17, 9, 3, 64], [2, 130, 5, 2, 128], [3, 1, 4, 2, 72], [1, 5, 2, 7, 6], [2, 0, 2, 1, 8]];
+        let shapes = [
+            [1, 1, 1, 1, 2],
+            [2, 17, 9, 3, 64],
+            [2, 130, 5, 2, 128],
+            [3, 1, 4, 2, 72],
+            [1, 5, 2, 7, 6],
+            [2, 0, 2, 1, 8],
+        ];
         let base = Rope::plain([2, 9, 4, 2, 64], dtype);
         let tables = [Rope { table: DType::F32, ..base }, Rope { per_sample: true, ..base }];
         all(shapes.map(|shape| Rope::plain(shape, dtype)).into_iter().chain(tables))
     },
     arbitrary: |dtype| {
-        let case = move |(batch, tokens, q_heads, k_heads, half, table, per_sample): (_, _, _, _, usize, _, _)| {
-            shared(Rope { table, per_sample, ..Rope::plain([batch, tokens, q_heads, k_heads, 2 * half], dtype) })
-        };
-        (size(3), size(40), size(9), size(4), width(80), same_or_f32(dtype), any::<bool>()).prop_map(case).boxed()
+        let case =
+            move |(batch, tokens, q_heads, k_heads, half, table, per_sample): (_, _, _, _, usize, _, _)| {
+                shared(Rope {
+                    table,
+                    per_sample,
+                    ..Rope::plain([batch, tokens, q_heads, k_heads, 2 * half], dtype)
+                })
+            };
+        (size(3), size(40), size(9), size(4), width(80), same_or_f32(dtype), any::<bool>())
+            .prop_map(case)
+            .boxed()
     },
-    large: |device| if device == Device::Cpu { Vec::new() } else { all([Rope::plain([129, 4096, 64, 8, 128], DType::Bf16)]) },
+    large: |device| {
+        if device == Device::Cpu {
+            Vec::new()
+        } else {
+            all([Rope::plain([129, 4096, 64, 8, 128], DType::Bf16)])
+        }
+    },
     axes: "batch x tokens x q heads x k heads x size",
-    shapes: |device| if device == Device::Cpu { &[&[2, 2048, 32, 8, 128]] } else { &[&[4, 4096, 32, 8, 128]] },
+    shapes: |device| {
+        if device == Device::Cpu { &[&[2, 2048, 32, 8, 128]] } else { &[&[4, 4096, 32, 8, 128]] }
+    },
     benchmark: |shape, dtype| {
         let &[batch, tokens, q_heads, k_heads, size] = shape else { return None };
         let bytes = 4 * batch * tokens * (q_heads + k_heads) * size * dtype.size();
-        Some(Benchmark { case: shared(Rope::plain([batch, tokens, q_heads, k_heads, size], dtype)), bytes, flops: 0 })
+        Some(Benchmark {
+            case: shared(Rope::plain([batch, tokens, q_heads, k_heads, size], dtype)),
+            bytes,
+            flops: 0,
+        })
     },
 };
 
@@ -52,8 +78,13 @@ impl Rope {
 impl Case for Rope {
     fn operands(&self) -> Vec<Operand> {
         // Random tables: nothing may assume that cos² + sin² is 1.
-        let table = Operand::fixed(&[self.batch, self.tokens, self.size][usize::from(!self.per_sample)..], self.table, Fill::Normal(1.0));
-        let [q, k] = self.heads.map(|heads| Operand::normal(&[self.batch, heads, self.tokens, self.size], self.dtype));
+        let table = Operand::fixed(
+            &[self.batch, self.tokens, self.size][usize::from(!self.per_sample)..],
+            self.table,
+            Fill::Normal(1.0),
+        );
+        let [q, k] =
+            self.heads.map(|heads| Operand::normal(&[self.batch, heads, self.tokens, self.size], self.dtype));
         vec![q, k, table.clone(), table]
     }
 
@@ -69,7 +100,12 @@ impl Case for Rope {
                 let one = |(index, head)| {
                     let sample = if self.per_sample { index / self.tokens / heads } else { 0 };
                     let angles = sample * self.tokens + index % self.tokens;
-                    formula(head, row(&inputs[2], self.size, angles), row(&inputs[3], self.size, angles), self.dtype)
+                    formula(
+                        head,
+                        row(&inputs[2], self.size, angles),
+                        row(&inputs[3], self.size, angles),
+                        self.dtype,
+                    )
                 };
                 values.chunks(self.size).enumerate().flat_map(one).collect()
             };
@@ -82,6 +118,10 @@ impl Case for Rope {
         let tokens = part(self.tokens, 3, at);
         let [q, k] = self.heads.map(|heads| vec![part(self.batch, 1, at), 0..heads, tokens.clone()]);
         let case = Box::new(Rope { batch: 1, tokens: tokens.len(), ..*self });
-        Some(Window { case, inputs: vec![q.clone(), k.clone(), vec![tokens.clone()], vec![tokens]], outputs: vec![Some(q), Some(k)] })
+        Some(Window {
+            case,
+            inputs: vec![q.clone(), k.clone(), vec![tokens.clone()], vec![tokens]],
+            outputs: vec![Some(q), Some(k)],
+        })
     }
 }

@@ -1,4 +1,7 @@
-use backfuse::{Context, DType, Device, Reduction, Result, Scalar, Tensor, Var, XentOptions, cross_entropy, ops::{elementwise::cast, xent::reference}};
+use backfuse::{
+    Context, DType, Device, Reduction, Result, Scalar, Tensor, Var, XentOptions, cross_entropy,
+    ops::{elementwise::cast, xent::reference},
+};
 use backfuse_core::Real;
 use proptest::{option, prelude::*, sample::select};
 
@@ -15,8 +18,14 @@ pub const OP: Op = Op {
     cases: |dtype| {
         let base = Xent { ignored: Some(-100), ..Xent::plain(7, 1003, dtype) };
         let reuses = [(false, false), (true, false), (false, true), (true, true)];
-        let options = REDUCTIONS.into_iter().flat_map(|reduction| reuses.map(|(in_place, overwrite)| Xent { reduction, in_place, overwrite, ..base }));
-        let widths = [1, 2, 31, 256, 2049, 16_392, 50_257, 151_936, 600_001].map(|classes| Xent { rows: 5, classes, ..base });
+        let options = REDUCTIONS.into_iter().flat_map(|reduction| {
+            reuses.map(|(in_place, overwrite)| Xent { reduction, in_place, overwrite, ..base })
+        });
+        let widths = [1, 2, 31, 256, 2049, 16_392, 50_257, 151_936, 700_001].map(|classes| Xent {
+            rows: 5,
+            classes,
+            ..base
+        });
         let others = [
             Xent { loss_dtype: DType::F32, index: DType::I32, ignored: Some(3), ..base },
             Xent { divisor: Some((12.0, false)), ..base },
@@ -28,10 +37,36 @@ pub const OP: Op = Op {
         all(options.chain(widths).chain(others))
     },
     arbitrary: |dtype| {
-        let data = (size(40), width(5000), select(&[0.1, 2.0, 15.0][..]), index_dtype(), option::of(select(&[-100, 0][..])));
-        let options = (select(&REDUCTIONS[..]), same_or_f32(dtype), option::of((1.0..50.0f32, any::<bool>())), any::<[bool; 2]>());
-        let case = move |((rows, classes, std, index, ignored), (reduction, loss_dtype, divisor, [in_place, overwrite])): (_, (_, _, _, [bool; 2]))| {
-            shared(Xent { rows, classes, dtype, logits: Fill::Normal(std), index, ignored, reduction, loss_dtype, divisor, in_place, overwrite })
+        let data = (
+            size(40),
+            width(5000),
+            select(&[0.1, 2.0, 15.0][..]),
+            index_dtype(),
+            option::of(select(&[-100, 0][..])),
+        );
+        let options = (
+            select(&REDUCTIONS[..]),
+            same_or_f32(dtype),
+            option::of((1.0..50.0f32, any::<bool>())),
+            any::<[bool; 2]>(),
+        );
+        let case = move |(
+            (rows, classes, std, index, ignored),
+            (reduction, loss_dtype, divisor, [in_place, overwrite]),
+        ): (_, (_, _, _, [bool; 2]))| {
+            shared(Xent {
+                rows,
+                classes,
+                dtype,
+                logits: Fill::Normal(std),
+                index,
+                ignored,
+                reduction,
+                loss_dtype,
+                divisor,
+                in_place,
+                overwrite,
+            })
         };
         (data, options).prop_map(case).boxed()
     },
@@ -47,7 +82,11 @@ pub const OP: Op = Op {
     },
     benchmark: |shape, dtype| {
         let &[rows, classes] = shape else { return None };
-        Some(Benchmark { case: shared(Xent::plain(rows, classes, dtype)), bytes: 2 * rows * classes * dtype.size(), flops: 0 })
+        Some(Benchmark {
+            case: shared(Xent::plain(rows, classes, dtype)),
+            bytes: 2 * rows * classes * dtype.size(),
+            flops: 0,
+        })
     },
 };
 
@@ -70,7 +109,19 @@ struct Xent {
 impl Xent {
     fn plain(rows: usize, classes: usize, dtype: DType) -> Xent {
         let (logits, index, reduction) = (Fill::Normal(2.0), DType::I64, Reduction::Mean);
-        Xent { rows, classes, dtype, logits, index, ignored: None, reduction, loss_dtype: dtype, divisor: None, in_place: false, overwrite: false }
+        Xent {
+            rows,
+            classes,
+            dtype,
+            logits,
+            index,
+            ignored: None,
+            reduction,
+            loss_dtype: dtype,
+            divisor: None,
+            in_place: false,
+            overwrite: false,
+        }
     }
 }
 
@@ -98,14 +149,21 @@ impl Case for Xent {
     }
 
     fn reference(&self, inputs: &[Vec<Real>], upstream: &[Vec<Real>]) -> Expected {
-        let target = |index: usize| Some(inputs[1][index].value as i64).filter(|&target| Some(target) != self.ignored);
+        let target =
+            |index: usize| Some(inputs[1][index].value as i64).filter(|&target| Some(target) != self.ignored);
         let kept = (0..self.rows).filter_map(target).count() as f32;
-        let divisor = Real::exact(self.divisor.map_or(if self.reduction == Reduction::Mean { kept } else { 1.0 }, |(value, _)| value));
-        let (mut losses, mut grad) = (vec![Real::default(); self.rows], vec![Real::default(); inputs[0].len()]);
+        let divisor = Real::exact(
+            self.divisor
+                .map_or(if self.reduction == Reduction::Mean { kept } else { 1.0 }, |(value, _)| value),
+        );
+        let (mut losses, mut grad) =
+            (vec![Real::default(); self.rows], vec![Real::default(); inputs[0].len()]);
         for (index, target) in (0..self.rows).filter_map(|index| Some((index, target(index)? as usize))) {
-            let (logits, upstream) = (row(&inputs[0], self.classes, index), upstream[0][index % upstream[0].len()]);
+            let (logits, upstream) =
+                (row(&inputs[0], self.classes, index), upstream[0][index % upstream[0].len()]);
             losses[index] = reference::loss(logits, target, divisor);
-            grad[index * self.classes..][..self.classes].copy_from_slice(&reference::gradient(logits, target, divisor, upstream, self.dtype));
+            grad[index * self.classes..][..self.classes]
+                .copy_from_slice(&reference::gradient(logits, target, divisor, upstream, self.dtype));
         }
         let loss = if self.reduction == Reduction::None { losses } else { vec![losses.into_iter().sum()] };
         Expected { outputs: vec![rounded(loss, self.loss_dtype)], grads: vec![grad] }
@@ -115,7 +173,11 @@ impl Case for Xent {
         let rows = part(self.rows, 3, at);
         let divisor = (self.reduction == Reduction::Mean).then_some((self.rows as f32, false));
         let output = (self.reduction == Reduction::None).then(|| vec![rows.clone()]);
-        Some(Window { case: Box::new(Xent { rows: rows.len(), divisor, ..*self }), inputs: vec![vec![rows]; 2], outputs: vec![output] })
+        Some(Window {
+            case: Box::new(Xent { rows: rows.len(), divisor, ..*self }),
+            inputs: vec![vec![rows]; 2],
+            outputs: vec![output],
+        })
     }
 }
 

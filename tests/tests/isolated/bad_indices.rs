@@ -1,0 +1,61 @@
+//! The CPU refuses a bad index at once. An accelerator reports it at the next read, and changes nothing until then.
+
+use backfuse::{AdamW, AdamWOptions, Context, DType, Error, embedding, ops::embed_grad_add::embed_grad_add};
+
+use crate::{alone_on_every_device, common::*};
+
+#[test]
+fn a_target_out_of_range_is_an_error_that_names_its_row() {
+    alone_on_every_device(|on| {
+        let logits = on.full(&[2, 100], 0.0, DType::F32).trainable()?;
+        for value in [100, 1000, -1, 1 << 32, i64::MIN] {
+            let outcome = on.loss(&logits, &[0, value]).and_then(|loss| loss.item());
+            assert_eq!(outcome, Err(Error::Index { op: "cross_entropy", row: 1, value, limit: 100 }));
+            assert_close(on.loss(&logits, &[0, 99])?.value(), &[100f32.ln()]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_id_out_of_range_adds_nothing() {
+    alone_on_every_device(|on| {
+        let (ctx, rows) = (Context::current(on.0)?, on.full(&[3, 8], 1.0, DType::F32));
+        let table = on.full(&[4, 8], 1.0, DType::F32);
+        for value in [4, -1, 1 << 32] {
+            let (ids, error) =
+                (on.ids(&[0, 1, value]), |op| Err(Error::Index { op, row: 2, value, limit: 4 }));
+            assert_eq!(embedding(&table, &ids).and_then(|_| ctx.synchronize()), error("embedding"));
+            let added = embed_grad_add(&ctx, table.value(), &ids, rows.value());
+            assert_eq!(added.and_then(|()| ctx.synchronize()), error("embed_grad_add"));
+            assert_all(table.value(), 1.0);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_step_with_a_bad_target_changes_no_gradient_and_no_weight() {
+    alone_on_every_device(|on| {
+        for has_main_grad in [false, true] {
+            let logits = on.leaf(&[0.0; 4], &[2, 2]);
+            if has_main_grad {
+                logits.set_main_grad(on.tensor(&[0.0f32; 4], &[2, 2]))?;
+            }
+            let mut optimiser = AdamW::new(std::slice::from_ref(&logits), AdamWOptions::default())?;
+            on.loss(&logits, &[0, 0])?.backward()?;
+            let step =
+                on.loss(&logits, &[0, 2]).and_then(|loss| loss.backward()).and_then(|()| optimiser.step());
+            assert!(matches!(
+                step.and_then(|()| Context::current(on.0)?.synchronize()),
+                Err(Error::Index { .. })
+            ));
+            assert_all(logits.value(), 0.0);
+            assert_close(&grad(&logits), &[-0.25, 0.25, -0.25, 0.25]);
+            // Only a first step moves by exactly the learning rate, so the skipped one was not counted.
+            optimiser.step()?;
+            assert_close(logits.value(), &[1e-3, -1e-3, 1e-3, -1e-3]);
+        }
+        Ok(())
+    });
+}

@@ -1,0 +1,73 @@
+//! Views, versions, random numbers and memory from elsewhere.
+
+use backfuse::{Context, DType, Device, Error, ForeignMemory, Layout, Tensor, Var, ops::elementwise};
+use proptest::{collection::vec, prelude::*};
+
+use crate::{common::*, runner};
+
+#[test]
+fn a_reshaped_view_keeps_the_row_major_order() {
+    let cases = vec((1..4usize, 1..3usize), 1..5).prop_flat_map(|axes| {
+        let order = Just(Vec::from_iter(0..axes.len())).prop_shuffle();
+        let factors = Just(Vec::from_iter(axes.iter().map(|&(len, _)| len))).prop_shuffle();
+        (Just(axes), order, factors, 0..5usize)
+    });
+    let outcome = runner(1000).run(&cases, |(axes, order, factors, merged)| {
+        let stored = Vec::from_iter(axes.iter().map(|(len, step)| len * step));
+        let mut view =
+            On(Device::Cpu).tensor(&Vec::from_iter(0..stored.iter().product::<usize>() as i64), &stored);
+        for (axis, &(len, step)) in axes.iter().enumerate() {
+            view = view.slice(axis, 0, len, step)?;
+        }
+        let (view, (outer, inner)) = (view.permute(&order)?, factors.split_at(merged.min(factors.len())));
+        let shape = [&[outer.iter().product()], inner].concat();
+        let reshaped = elementwise::reshape(&Context::current(Device::Cpu)?, &view, &shape)?;
+        prop_assert_eq!((reshaped.shape(), reshaped.to_vec::<i64>()?), (&shape[..], view.to_vec()?));
+        Ok(())
+    });
+    outcome.unwrap_or_else(|failure| panic!("{failure}"));
+}
+
+#[test]
+fn a_copy_within_one_tensor_reads_the_old_values_and_raises_the_version() {
+    on_every_device(|on| {
+        let square = on.tensor(&[1.0f32, 2.0, 3.0, 4.0], &[2, 2]);
+        let (flipped, before) = (square.transpose(0, 1)?, square.version());
+        elementwise::copy(&Context::current(on.0)?, &flipped, &square)?;
+        assert_close(&square, &[1.0, 3.0, 2.0, 4.0]);
+        assert!(square.version() > before);
+        Ok(())
+    });
+}
+
+#[test]
+fn random_numbers_are_normal_and_depend_on_the_seed_alone() {
+    let on_cpu = On(Device::Cpu).randn(&[200_001], 5, DType::F32).value().to_f32_vec().unwrap();
+    let moment = |power| on_cpu.iter().map(|&x| f64::from(x).powi(power)).sum::<f64>() / on_cpu.len() as f64;
+    assert!(moment(1).abs() < 0.01 && (moment(2) - 1.0).abs() < 0.01 && (moment(4) - 3.0).abs() < 0.1);
+    on_every_device(|on| {
+        assert_within(on.randn(&[200_001], 5, DType::F32).value(), &on_cpu, |_| 1e-5);
+        let other = on.randn(&[200_001], 6, DType::F32).mul(&on.tensor(&on_cpu, &[200_001]).into())?;
+        assert!(other.mean()?.item()?.abs() < 0.01);
+        Ok(())
+    });
+}
+
+#[test]
+fn foreign_memory_is_used_where_it_lies_and_never_reused() {
+    let mut values = vec![1.0f32, 2.0, 3.0, 4.0];
+    let address = values.as_mut_ptr().expose_provenance();
+    // SAFETY: the vector's heap block stays put until its owner drops it.
+    let memory = unsafe { ForeignMemory::new(Device::Cpu, address, 16, values) };
+    let tensor = Tensor::from_foreign(memory, Layout::strided(&[2], &[2], 1).unwrap(), DType::F32).unwrap();
+    assert!(!tensor.is_exclusive());
+    assert!(tensor.with_layout(Layout::contiguous(&[5]).unwrap()).is_err());
+    assert_close(Var::from(tensor).sum().unwrap().value(), &[6.0]);
+}
+
+#[test]
+fn a_write_during_a_read_is_an_error() {
+    let tensor = On(Device::Cpu).tensor(&[1.0f32], &[1]);
+    let _reader = tensor.read().unwrap();
+    assert_eq!(elementwise::fill(&Context::current(Device::Cpu).unwrap(), &tensor, 0.0), Err(Error::InUse));
+}
