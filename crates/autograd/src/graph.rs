@@ -1,14 +1,15 @@
 //! Nodes and edges. Edges point from an op to its inputs only, and ops save plain tensors, so there are no cycles.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
+    mem::ManuallyDrop,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
-use backfuse_tensor::{Context, DType, Device, Dims, Result, Tensor};
+use backfuse_tensor::{Context, DType, Device, Dims, Result, Tensor, dims};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
@@ -47,12 +48,12 @@ impl From<Tensor> for Gradient {
 pub trait Backward: Send + Sync {
     fn check(&self, op: &'static str) -> Result<()>;
 
-    /// Takes a gradient for each output that was used, and gives `emit` one for each input, in order.
+    /// Takes a gradient for each output that was used, and pushes one for each input, in order.
     fn run(
         &self,
         ctx: &Context,
         upstream: &[Option<Tensor>],
-        emit: &mut dyn FnMut(Option<Gradient>),
+        gradients: &mut Vec<Option<Gradient>>,
     ) -> Result<()>;
 }
 
@@ -66,13 +67,12 @@ pub struct Form {
 impl Form {
     #[inline]
     pub fn of(tensor: &Tensor) -> Form {
-        Form { shape: Dims::from_slice(tensor.shape()), dtype: tensor.dtype(), device: tensor.device() }
+        Form { shape: dims(tensor.shape()), dtype: tensor.dtype(), device: tensor.device() }
     }
 
     #[inline]
     pub fn check(&self, op: &'static str, argument: &'static str, tensor: &Tensor) -> Result<()> {
-        if tensor.shape() == &self.shape[..] && tensor.dtype() == self.dtype && tensor.device() == self.device
-        {
+        if tensor.has_shape(&self.shape) && tensor.dtype() == self.dtype && tensor.device() == self.device {
             return Ok(());
         }
         let expected = format_args!("{} {:?} on {}", self.dtype, self.shape, self.device);
@@ -83,7 +83,7 @@ impl Form {
 /// One output of a node.
 #[derive(Clone)]
 pub struct Edge {
-    pub node: Arc<Node>,
+    pub node: triomphe::Arc<Node>,
     pub output: usize,
 }
 
@@ -101,51 +101,85 @@ pub struct Node {
 
 pub enum Kind {
     Leaf(Box<Leaf>),
-    /// `None` once a backward has freed it.
-    Op(Mutex<Option<Arc<dyn Backward>>>),
+    Op(BackwardSlot),
 }
+
+/// `None` once a backward has freed it.
+pub type BackwardSlot = Mutex<Option<Arc<dyn Backward>>>;
 
 impl Node {
     #[inline]
-    pub fn new(op: &'static str, inputs: Inputs, outputs: SmallVec<[Form; 1]>, kind: Kind) -> Arc<Node> {
-        Arc::new(Node { id: CREATED.fetch_add(1, Relaxed), op, inputs, outputs, kind })
+    pub fn new(
+        op: &'static str,
+        inputs: Inputs,
+        outputs: SmallVec<[Form; 1]>,
+        kind: Kind,
+    ) -> triomphe::Arc<Node> {
+        triomphe::Arc::new(Node { id: CREATED.fetch_add(1, Relaxed), op, inputs, outputs, kind })
     }
 }
+
+/// By age.
+impl Ord for Node {
+    #[inline]
+    fn cmp(&self, other: &Node) -> std::cmp::Ordering {
+        self.id.cmp(&other.id)
+    }
+}
+
+impl PartialOrd for Node {
+    #[inline]
+    fn partial_cmp(&self, other: &Node) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Node {
+    #[inline]
+    fn eq(&self, other: &Node) -> bool {
+        self.id == other.id
+    }
+}
+
+impl Eq for Node {}
 
 /// Everything through which a node can keep other nodes alive.
 type Remains = (Inputs, Option<Arc<dyn Backward>>);
 
+/// How many nodes' drops may nest on a thread's stack.
+const DEEPEST_DROP: usize = 32;
+
+// Neither has a destructor, so both still work while the thread exits.
 thread_local! {
-    /// Present while this thread is dropping a node.
-    static REMAINS: RefCell<Option<Vec<Remains>>> = const { RefCell::new(None) };
+    static DROP_DEPTH: Cell<usize> = const { Cell::new(0) };
+    static PUT_OFF: ManuallyDrop<RefCell<Vec<Remains>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
 }
 
 impl Drop for Node {
-    /// A chain would overflow the stack if each node dropped the next, so the outermost drop does them all.
+    /// A chain would overflow the stack if each node dropped the next, so deep drops are left to the outermost.
     fn drop(&mut self) {
         DROPPED.fetch_add(1, Relaxed);
         let Kind::Op(backward) = &mut self.kind else { return };
-        let mut remains = Some((std::mem::take(&mut self.inputs), backward.get_mut().take()));
-        let _ = REMAINS.try_with(|queue| {
-            if let Some(queue) = &mut *queue.borrow_mut() {
-                return queue.extend(remains.take());
+        let (depth, backward) = (DROP_DEPTH.get(), backward.get_mut().take());
+        if depth == DEEPEST_DROP {
+            return PUT_OFF
+                .with(|queue| queue.borrow_mut().push((std::mem::take(&mut self.inputs), backward)));
+        }
+        // Also after a panic in a user's saved state, or nothing put off later would ever be dropped.
+        struct Restore(usize);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                DROP_DEPTH.set(self.0);
             }
-            queue.replace(Some(Vec::new()));
-            while let Some(next) = remains.take() {
-                drop(next);
-                remains = queue.borrow_mut().as_mut().and_then(Vec::pop);
-            }
-            queue.replace(None);
-        });
-        // The queue is gone while the thread exits, so only the edges can be followed.
-        let mut edges: Vec<Edge> = remains.into_iter().flat_map(|(inputs, _)| inputs).flatten().collect();
-        while let Some(edge) = edges.pop() {
-            edges.extend(
-                Arc::into_inner(edge.node)
-                    .into_iter()
-                    .flat_map(|mut node| std::mem::take(&mut node.inputs))
-                    .flatten(),
-            );
+        }
+        let _restore = Restore(DROP_DEPTH.replace(depth + 1));
+        drop(backward);
+        self.inputs.clear();
+        while depth == 0
+            && let remains = PUT_OFF.with(|queue| queue.take())
+            && !remains.is_empty()
+        {
+            drop(remains);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Adding up gradients, and where those of leaves end up.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use backfuse_elementwise::{accumulate, add, cast, discard_if_faulted, fill, full};
 use backfuse_tensor::{Context, Result, Tensor};
 use parking_lot::Mutex;
@@ -16,7 +18,7 @@ pub struct Sum {
 
 impl Sum {
     /// Writes only to a tensor that nothing else can read.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, ctx: &Context, gradient: Gradient) -> Result<()> {
         match (gradient, &mut self.dense) {
             (Gradient::Zero, _) => {}
@@ -57,46 +59,45 @@ impl Sum {
 
 /// The gradient of a trainable tensor.
 #[derive(Default)]
-pub struct Leaf(Mutex<Stored>);
-
-#[derive(Default)]
-struct Stored {
-    grad: Option<Tensor>,
-    /// Whether `grad` is the caller's buffer, to be written in place whoever else holds it.
-    is_main: bool,
+pub struct Leaf {
+    grad: Mutex<Option<Tensor>>,
+    /// Whether `grad` is the caller's buffer, to be written in place whoever else holds it. Set under the lock.
+    is_main: AtomicBool,
 }
 
 impl Leaf {
     pub fn grad(&self) -> Option<Tensor> {
-        self.0.lock().grad.clone()
+        self.grad.lock().clone()
     }
 
     pub fn set_main_grad(&self, buffer: Tensor) {
-        *self.0.lock() = Stored { grad: Some(buffer), is_main: true };
+        let mut grad = self.grad.lock();
+        *grad = Some(buffer);
+        self.is_main.store(true, Relaxed);
     }
 
     #[inline]
     pub fn has_main_grad(&self) -> bool {
-        self.0.lock().is_main
+        self.is_main.load(Relaxed)
     }
 
     pub fn zero_grad(&self) -> Result<()> {
-        match &mut *self.0.lock() {
-            Stored { grad: Some(main), is_main: true } => fill(&Context::current(main.device())?, main, 0.0)?,
-            Stored { grad, .. } => *grad = None,
+        match &mut *self.grad.lock() {
+            Some(main) if self.has_main_grad() => fill(&Context::current(main.device())?, main, 0.0)?,
+            grad => *grad = None,
         }
         Ok(())
     }
 
     pub fn receive(&self, ctx: &Context, form: &Form, sum: Sum) -> Result<()> {
-        let Stored { grad, is_main } = &mut *self.0.lock();
+        let grad = &mut *self.grad.lock();
         let Some(total) = grad else {
             let first = sum.finish_exclusive(ctx, form)?;
             discard_if_faulted(ctx, &first)?;
             *grad = Some(first);
             return Ok(());
         };
-        if !*is_main && !total.is_exclusive() {
+        if !self.has_main_grad() && !total.is_exclusive() {
             // The caller still holds the earlier gradient, which must not change under them.
             *total = cast(ctx, total, form.dtype)?;
         }

@@ -104,10 +104,14 @@ pub fn apply_many<S: SavedState, G: Into<Gradient>, const I: usize, const O: usi
     }
     let (outputs, saved) = run(inputs, |ctx, values| forward(ctx, values, needs))?;
     let recorded: Arc<dyn Backward> = Arc::new(Recorded::<_, _, I, O> { saved, backward, needs });
-    let node =
-        Node::new(op, edges, outputs.iter().map(Form::of).collect(), Kind::Op(Mutex::new(Some(recorded))));
+    let mut forms = smallvec::SmallVec::new();
+    outputs.iter().for_each(|output| forms.push(Form::of(output)));
+    let node = Node::new(op, edges, forms, Kind::Op(Mutex::new(Some(recorded))));
     let mut edges = std::iter::repeat_n(node, O).enumerate().map(|(output, node)| Edge { node, output });
-    Ok(outputs.map(|value| Var::produced(value, edges.next(), &inputs)))
+    Ok(outputs.map(
+        #[inline(always)]
+        |value| Var::produced(value, edges.next(), &inputs),
+    ))
 }
 
 /// Runs an op that has no gradient. It refuses a tracked input, which would otherwise stop learning unseen.
@@ -149,15 +153,12 @@ where
         &self,
         ctx: &Context,
         upstream: &[Option<Tensor>],
-        emit: &mut dyn FnMut(Option<Gradient>),
+        gradients: &mut Vec<Option<Gradient>>,
     ) -> Result<()> {
-        let gradients = (self.backward)(
-            ctx,
-            &self.saved,
-            std::array::from_fn(|output| upstream[output].as_ref()),
-            self.needs,
-        )?;
-        gradients.into_iter().for_each(|gradient| emit(gradient.map(Into::into)));
+        let upstream = std::array::from_fn(|output| upstream[output].as_ref());
+        for gradient in (self.backward)(ctx, &self.saved, upstream, self.needs)? {
+            gradients.push(gradient.map(Into::into));
+        }
         Ok(())
     }
 }

@@ -7,6 +7,21 @@ use crate::{Error, Result};
 /// One number per axis.
 pub type Dims = SmallVec<[usize; 4]>;
 
+/// As `Dims::from_slice`, without its call to `memcpy`, which shows in the cost of a small op.
+#[inline(always)]
+pub fn dims(values: &[usize]) -> Dims {
+    dims_from(values.len(), |axis| values[axis])
+}
+
+#[inline(always)]
+fn dims_from(rank: usize, value: impl Fn(usize) -> usize) -> Dims {
+    let padded = |axis| if axis < rank { value(axis) } else { 0 };
+    match rank {
+        ..=4 => Dims::from_buf_and_len([padded(0), padded(1), padded(2), padded(3)], rank),
+        _ => (0..rank).map(value).collect(),
+    }
+}
+
 /// The most axes a tensor may have.
 pub const MAX_RANK: usize = 8;
 
@@ -14,32 +29,26 @@ pub const MAX_RANK: usize = 8;
 const MAX_ELEMENTS: usize = isize::MAX as usize / 16;
 
 /// Shape, strides and offset, all counted in elements.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
     shape: Dims,
     strides: Dims,
     offset: usize,
 }
 
-impl Clone for Layout {
-    // `SmallVec::clone` goes element by element, which shows in the cost of small ops.
-    #[inline]
-    fn clone(&self) -> Self {
-        Layout { shape: Dims::from_slice(&self.shape), strides: Dims::from_slice(&self.strides), ..*self }
-    }
-}
-
 impl Layout {
     /// Row-major order with no gaps.
-    #[inline]
+    #[inline(always)]
     pub fn contiguous(shape: &[usize]) -> Result<Layout> {
         check_size(shape)?;
-        let mut strides = Dims::from_slice(shape);
-        let mut next = 1;
-        for stride in strides.iter_mut().rev() {
-            next *= std::mem::replace(stride, next).max(1);
-        }
-        Ok(Layout { shape: Dims::from_slice(shape), strides, offset: 0 })
+        let stride = |axis: usize| shape[axis + 1..].iter().map(|&len| len.max(1)).product();
+        Ok(Layout { shape: dims(shape), strides: dims_from(shape.len(), stride), offset: 0 })
+    }
+
+    /// The number of elements of a tensor of this shape, if one may have it.
+    #[inline]
+    pub fn count(shape: &[usize]) -> Result<usize> {
+        check_size(shape).map(|()| shape.iter().product())
     }
 
     /// Any strides, starting at `offset`.

@@ -9,6 +9,6 @@ mod walk;
 
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
-pub use layout::{Dims, Layout, MAX_RANK, broadcast_shapes};
+pub use layout::{Dims, Layout, MAX_RANK, broadcast_shapes, dims};
 pub use real::Real;
 pub use walk::Walk;

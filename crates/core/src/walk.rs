@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::Dims;
+use crate::MAX_RANK;
 
 /// The axes of `N` operands of one shape, merged wherever all of them allow it.
 #[derive(Debug)]
@@ -54,7 +54,7 @@ impl<const N: usize> Walk<N> {
     /// Cuts `elements` into runs along the innermost axis: each operand's first offset, and the length.
     #[inline]
     pub fn runs(&self, elements: Range<usize>) -> impl Iterator<Item = ([usize; N], usize)> {
-        let mut index = Dims::from_elem(0, self.axes.len());
+        let mut index = [0; MAX_RANK];
         let mut rest = elements.start;
         for (position, (len, _)) in index.iter_mut().zip(&self.axes) {
             if rest > 0 {

@@ -2,6 +2,7 @@
 
 use std::{
     alloc::{self, Layout},
+    cell::UnsafeCell,
     ptr::NonNull,
 };
 
@@ -12,16 +13,22 @@ use backfuse_core::{
 use memmap2::{MmapMut, MmapRaw};
 use once_cell::sync::Lazy;
 
+/// Up to this, as for a loss or a step count, the bytes lie in the buffer itself and count as no memory.
+const LARGEST_INLINE: usize = 32;
+
 /// Below this, the system allocator is quicker than the pool's lock.
 const SMALLEST_POOLED: usize = 4096;
 
 static POOL: Lazy<Pool<MmapRaw>> = Lazy::new(Pool::default);
 
 /// Initialised memory of unspecified content, aligned for any dtype.
-pub struct Buffer {
-    start: NonNull<u8>,
-    size: usize,
-    pages: Option<MmapRaw>,
+pub struct Buffer(Place);
+
+enum Place {
+    Inline(UnsafeCell<[u64; LARGEST_INLINE / 8]>),
+    Heap(NonNull<u8>, Layout),
+    /// `None` only while it is dropped.
+    Pages(Option<MmapRaw>),
 }
 
 // SAFETY: a buffer owns its memory and offers only a raw pointer to it.
@@ -33,41 +40,54 @@ impl Buffer {
     /// At least `bytes` of memory.
     #[inline]
     pub fn new(bytes: usize) -> Result<Buffer> {
-        let out_of_memory = || Error::OutOfMemory { device: "cpu".into(), bytes };
-        let (start, size, pages) = if bytes < SMALLEST_POOLED {
-            // SAFETY: the layout's size is not zero.
-            (unsafe { alloc::alloc(small_layout(bytes)) }, bytes, None)
-        } else {
-            let (pages, size) = POOL.take(0, bytes, map_pages).ok_or_else(out_of_memory)?;
-            (pages.as_mut_ptr(), size, Some(pages))
-        };
-        let start = NonNull::new(start).ok_or_else(out_of_memory)?;
-        if pages.is_none() {
-            POOL.count_taken(size);
+        if bytes <= LARGEST_INLINE {
+            return Ok(Buffer(Place::Inline(UnsafeCell::new(bytemuck::cast(
+                [Mode::POISON; LARGEST_INLINE],
+            )))));
         }
-        if pages.is_none() || Mode::current() == Mode::Poison {
-            // SAFETY: the block is ours and holds `bytes`. This also initialises a small block.
-            unsafe { start.write_bytes(Mode::POISON, bytes) };
-        }
-        Ok(Buffer { start, size, pages })
+        Buffer::allocate(bytes).ok_or_else(|| Error::OutOfMemory { device: "cpu".into(), bytes })
     }
 
-    /// The first byte.
+    fn allocate(bytes: usize) -> Option<Buffer> {
+        let buffer = Buffer(if bytes < SMALLEST_POOLED {
+            let layout = Layout::from_size_align(bytes, 16).ok()?;
+            // SAFETY: the layout's size is not zero.
+            let start = NonNull::new(unsafe { alloc::alloc(layout) })?;
+            POOL.count_taken(bytes);
+            Place::Heap(start, layout)
+        } else {
+            Place::Pages(Some(POOL.take(0, bytes, map_pages)?.0))
+        });
+        if bytes < SMALLEST_POOLED || Mode::current() == Mode::Poison {
+            // SAFETY: the block is ours and holds `bytes`. This also initialises a block from the heap.
+            unsafe { buffer.as_ptr().write_bytes(Mode::POISON, bytes) };
+        }
+        Some(buffer)
+    }
+
+    /// The first byte, until the buffer is moved.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
-        self.start.as_ptr()
+        match &self.0 {
+            Place::Inline(words) => words.get().cast(),
+            Place::Heap(start, _) => start.as_ptr(),
+            Place::Pages(pages) => pages.as_ref().map_or(std::ptr::null_mut(), MmapRaw::as_mut_ptr),
+        }
     }
 }
 
 impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
-        match self.pages.take() {
-            Some(pages) => POOL.give(0, self.size, pages),
-            None => {
-                POOL.count_given(self.size);
-                // SAFETY: `new` allocated this block with the same layout.
-                unsafe { alloc::dealloc(self.as_ptr(), small_layout(self.size)) }
+        match &mut self.0 {
+            Place::Inline(_) => {}
+            Place::Heap(start, layout) => {
+                POOL.count_given(layout.size());
+                // SAFETY: `allocate` made this block with this layout.
+                unsafe { alloc::dealloc(start.as_ptr(), *layout) }
+            }
+            Place::Pages(pages) => {
+                pages.take().into_iter().for_each(|pages| POOL.give(0, pages.len(), pages))
             }
         }
     }
@@ -81,11 +101,6 @@ pub fn usage() -> Usage {
 /// Returns the pool's idle blocks to the system.
 pub fn release_idle() {
     POOL.trim(0);
-}
-
-#[inline]
-fn small_layout(bytes: usize) -> Layout {
-    Layout::from_size_align(bytes.max(1), 16).expect("a small size fits")
 }
 
 fn map_pages(bytes: usize) -> Option<MmapRaw> {

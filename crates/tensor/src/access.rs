@@ -6,7 +6,10 @@ use backfuse_core::{DType, Element, Error, Result};
 use backfuse_cpu::{Floats, FloatsMut, Matrix, MatrixMut};
 use backfuse_cuda::Stream;
 
-use crate::{Device, Tensor, storage::Memory};
+use crate::{
+    Device, Tensor,
+    storage::{Memory, Storage},
+};
 
 /// Shared access to a CPU tensor's memory, from its first element to its last.
 pub struct Reader<'a>(&'a Tensor);
@@ -39,6 +42,19 @@ impl Tensor {
         Ok(Writer(self))
     }
 
+    /// As [`Tensor::write`], without its atomic operations where no other handle to the memory exists.
+    #[inline]
+    pub fn write_owned(&mut self) -> Result<Writer<'_>> {
+        match triomphe::Arc::get_mut(&mut self.storage) {
+            Some(Storage { device: Device::Cpu, borrows, version, .. }) => {
+                *borrows.get_mut() = -1;
+                *version.get_mut() += 1;
+                Ok(Writer(self))
+            }
+            _ => self.write(),
+        }
+    }
+
     /// The first element's address, for a kernel on `stream` that reads it.
     #[inline]
     pub fn address(&self, stream: &Arc<Stream>) -> Result<u64> {
@@ -47,7 +63,7 @@ impl Tensor {
             Memory::Cuda(buffer) => buffer.address_on(stream)?,
             _ => self.storage.address() as u64,
         };
-        Ok(start + (self.layout.offset() * self.dtype.size()) as u64)
+        Ok(start + (self.layout().offset() * self.dtype().size()) as u64)
     }
 
     /// The first element's address, for a kernel on `stream` that writes it.
@@ -94,8 +110,12 @@ impl Tensor {
 
     #[inline]
     fn host_bytes(&self) -> *mut [u8] {
-        let (size, span) = (self.dtype.size(), self.layout.span());
-        let offset = if span == 0 { 0 } else { self.layout.offset() };
+        let (offset, span) = match self.view.as_ref().map(|view| (view.offset(), view.span())) {
+            None => (0, self.storage.numel),
+            Some((_, 0)) => (0, 0),
+            Some(extent) => extent,
+        };
+        let size = self.dtype().size();
         let first = std::ptr::with_exposed_provenance_mut(self.storage.address() + offset * size);
         std::ptr::slice_from_raw_parts_mut(first, span * size)
     }
@@ -111,7 +131,7 @@ impl Reader<'_> {
     /// The memory as elements of the tensor's own type.
     #[inline]
     pub fn elements<T: Element>(&self) -> &[T] {
-        assert_eq!(T::DTYPE, self.0.dtype);
+        assert_eq!(T::DTYPE, self.0.dtype());
         bytemuck::cast_slice(self.bytes())
     }
 
@@ -125,7 +145,7 @@ impl Reader<'_> {
     /// The memory of a float tensor.
     #[inline]
     pub fn floats(&self) -> Floats<'_> {
-        Floats::new(self.bytes(), self.0.dtype)
+        Floats::new(self.bytes(), self.0.dtype())
     }
 
     /// A float tensor with two axes, the last dense.
@@ -137,14 +157,20 @@ impl Reader<'_> {
     /// The element at `offset` of an integer tensor.
     #[inline]
     pub fn index(&self, offset: usize) -> i64 {
-        match self.0.dtype {
+        match self.0.dtype() {
             DType::I32 => bytemuck::cast_slice::<_, i32>(self.bytes())[offset].into(),
             _ => bytemuck::cast_slice(self.bytes())[offset],
         }
     }
 }
 
-impl Writer<'_> {
+impl<'a> Writer<'a> {
+    /// The tensor that is being written.
+    #[inline]
+    pub fn tensor(&self) -> &'a Tensor {
+        self.0
+    }
+
     /// The memory as bytes.
     #[inline]
     pub fn bytes(&mut self) -> &mut [u8] {
@@ -155,14 +181,14 @@ impl Writer<'_> {
     /// The memory as elements of the tensor's own type.
     #[inline]
     pub fn elements<T: Element>(&mut self) -> &mut [T] {
-        assert_eq!(T::DTYPE, self.0.dtype);
+        assert_eq!(T::DTYPE, self.0.dtype());
         bytemuck::cast_slice_mut(self.bytes())
     }
 
     /// The memory of a float tensor.
     #[inline]
     pub fn floats(&mut self) -> FloatsMut<'_> {
-        let dtype = self.0.dtype;
+        let dtype = self.0.dtype();
         FloatsMut::new(self.bytes(), dtype)
     }
 

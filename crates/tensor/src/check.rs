@@ -10,20 +10,23 @@ use crate::{Context, Device, Tensor};
 pub struct Check {
     op: &'static str,
     device: Device,
-    _span: Option<EnteredSpan>,
+    _span: Option<Box<EnteredSpan>>,
 }
 
 impl Context {
     /// Starts a call of `op`, whose main input is `subject`. Keep the result until the call ends.
     #[inline]
     pub fn begin(&self, op: &'static str, subject: &Tensor) -> Check {
-        let device = self.device();
-        let span = tracing::span_enabled!(tracing::Level::DEBUG).then(|| {
-            // An accelerator's launch records the kernel.
-            let kernel = (device == Device::Cpu).then(|| Level::current().name());
-            tracing::debug_span!("op", op, %device, dtype = %subject.dtype(), shape = ?subject.shape(), kernel).entered()
-        });
-        Check { op, device, _span: span }
+        let span = tracing::span_enabled!(tracing::Level::DEBUG).then(|| self.enter_span(op, subject));
+        Check { op, device: self.device(), _span: span }
+    }
+
+    #[cold]
+    fn enter_span(&self, op: &'static str, subject: &Tensor) -> Box<EnteredSpan> {
+        let (device, dtype, shape) = (self.device(), subject.dtype(), subject.shape());
+        // An accelerator's launch records the kernel.
+        let kernel = (device == Device::Cpu).then(|| Level::current().name());
+        Box::new(tracing::debug_span!("op", op, %device, %dtype, ?shape, kernel).entered())
     }
 }
 
@@ -45,6 +48,7 @@ impl Check {
     }
 
     /// Requires a tensor of `dtype` on the context's device.
+    #[inline]
     pub fn dtype(&self, argument: &'static str, tensor: &Tensor, dtype: DType) -> Result<()> {
         self.require(tensor.dtype() == dtype, argument, tensor, dtype)
     }
@@ -52,7 +56,7 @@ impl Check {
     /// Requires a tensor of `shape` on the context's device.
     #[inline]
     pub fn shape(&self, argument: &'static str, tensor: &Tensor, shape: &[usize]) -> Result<()> {
-        self.require(tensor.shape() == shape, argument, tensor, format_args!("shape {shape:?}"))
+        self.require(tensor.has_shape(shape), argument, tensor, format_args!("shape {shape:?}"))
     }
 
     /// Requires the shape and dtype of `model`, on the context's device.
@@ -64,12 +68,7 @@ impl Check {
     /// Requires a tensor whose elements each have an address of their own.
     #[inline]
     pub fn writable(&self, argument: &'static str, tensor: &Tensor) -> Result<()> {
-        self.require(
-            !tensor.layout().may_overlap(),
-            argument,
-            tensor,
-            "a tensor whose elements do not overlap",
-        )
+        self.require(!tensor.may_overlap(), argument, tensor, "a tensor whose elements do not overlap")
     }
 
     /// Requires `N` axes, and returns their lengths.
@@ -97,18 +96,18 @@ impl Check {
         tensor: &Tensor,
         expected: impl std::fmt::Display,
     ) -> Result<()> {
-        if tensor.device() != self.device {
-            return Err(Error::argument(
-                self.op,
-                argument,
-                format_args!("on {}", tensor.device()),
-                self.device,
-            ));
-        }
-        if holds {
+        if holds && tensor.device() == self.device {
             Ok(())
         } else {
-            Err(Error::argument(self.op, argument, format_args!("{tensor:?}"), expected))
+            Err(self.refusal(argument, tensor, &expected))
+        }
+    }
+
+    #[cold]
+    fn refusal(&self, argument: &'static str, tensor: &Tensor, expected: &dyn std::fmt::Display) -> Error {
+        match tensor.device() == self.device {
+            true => Error::argument(self.op, argument, format_args!("{tensor:?}"), expected),
+            false => Error::argument(self.op, argument, format_args!("on {}", tensor.device()), self.device),
         }
     }
 

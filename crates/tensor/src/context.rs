@@ -120,14 +120,17 @@ impl Context {
     /// A contiguous tensor of unspecified content.
     #[inline]
     pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        let layout = Layout::contiguous(shape)?;
-        let bytes = layout.numel() * dtype.size();
+        let bytes = Layout::count(shape)? * dtype.size();
         let memory = match (&self.allocator, &self.backend) {
             (Some(allocator), _) => Memory::Foreign(self.allocate_from(allocator.as_ref(), bytes)?),
             (None, Backend::Cpu) => Memory::Cpu(backfuse_cpu::Buffer::new(bytes)?),
             (None, Backend::Cuda(stream)) => Memory::Cuda(backfuse_cuda::Buffer::new(stream, bytes)?),
         };
-        Ok(Tensor { storage: Arc::new(Storage::new(memory, self.device(), bytes)), layout, dtype })
+        let layout = Layout::contiguous(shape)?;
+        Ok(Tensor {
+            storage: triomphe::Arc::new(Storage::new(memory, self.device(), layout, dtype)),
+            view: None,
+        })
     }
 
     /// A contiguous tensor of unspecified content, with the shape and dtype of `model`.

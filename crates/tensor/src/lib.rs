@@ -11,7 +11,7 @@ mod tensor;
 mod transfer;
 
 pub use access::{Reader, Writer};
-pub use backfuse_core::{DType, Dims, Element, Error, Layout, Real, Result, Walk, broadcast_shapes};
+pub use backfuse_core::{DType, Dims, Element, Error, Layout, Real, Result, Walk, broadcast_shapes, dims};
 pub use check::Check;
 pub use context::{Allocator, Backend, Context};
 pub use device::Device;

@@ -40,7 +40,7 @@ impl Tensor {
         let version = self.version();
         SavedTensor(match self.storage.recipe.get() {
             Some(recipe) if recipe.version == version => {
-                Kept::Recipe(Box::new((Recipe::clone(recipe), self.layout.clone())))
+                Kept::Recipe(Box::new((Recipe::clone(recipe), self.layout().clone())))
             }
             _ => Kept::Value { tensor: self.clone(), version },
         })
@@ -57,8 +57,8 @@ impl Tensor {
         let tensor = compute(ctx, inputs)?;
         let depth = 1 + saved.iter().map(SavedTensor::depth).max().unwrap_or(0);
         // Every view of the storage will use the recipe, so the result must be all of it.
-        if depth <= DEEPEST_RECIPE && tensor.is_exclusive() && tensor.bytes() == tensor.storage.bytes {
-            let (layout, dtype, version) = (tensor.layout.clone(), tensor.dtype, tensor.version());
+        if depth <= DEEPEST_RECIPE && tensor.is_exclusive() && tensor.numel() == tensor.storage.numel {
+            let (layout, dtype, version) = (tensor.layout().clone(), tensor.dtype(), tensor.version());
             let recipe = Recipe { inputs: saved, compute: Arc::new(compute), layout, dtype, version, depth };
             let _ = tensor.storage.recipe.set(Box::new(recipe));
         }
@@ -103,7 +103,7 @@ impl Recipe {
     fn run(&self, ctx: &Context, op: &'static str) -> Result<Tensor> {
         let inputs = self.inputs.iter().map(|input| input.get(ctx, op)).collect::<Result<Vec<_>>>()?;
         let tensor = (self.compute)(ctx, &inputs)?;
-        if tensor.layout != self.layout || tensor.dtype != self.dtype {
+        if *tensor.layout() != self.layout || tensor.dtype() != self.dtype {
             return Err(Error::argument(
                 op,
                 "recipe",

@@ -8,12 +8,17 @@ use std::{
     },
 };
 
+use backfuse_core::{DType, Layout};
+
 use crate::{Device, saved::Recipe};
 
 pub(crate) struct Storage {
     pub memory: Memory,
     pub device: Device,
-    pub bytes: usize,
+    /// Contiguous, and covers all `numel` elements.
+    pub layout: Layout,
+    pub numel: usize,
+    pub dtype: DType,
     /// Whether another library may hold this memory too.
     pub borrowed: bool,
     /// Raised by every write.
@@ -30,12 +35,14 @@ pub(crate) enum Memory {
 }
 
 impl Storage {
-    #[inline]
-    pub fn new(memory: Memory, device: Device, bytes: usize) -> Storage {
+    #[inline(always)]
+    pub fn new(memory: Memory, device: Device, layout: Layout, dtype: DType) -> Storage {
         Storage {
             memory,
             device,
-            bytes,
+            numel: layout.numel(),
+            layout,
+            dtype,
             borrowed: false,
             version: AtomicU64::new(0),
             borrows: AtomicIsize::new(0),

@@ -1,11 +1,9 @@
 //! The tensor type and its views.
 
-use std::{
-    fmt,
-    sync::{Arc, atomic::Ordering},
-};
+use std::{fmt, sync::atomic::Ordering};
 
 use backfuse_core::{DType, Error, Layout, Result};
+use triomphe::Arc;
 
 use crate::{
     Device, ForeignMemory,
@@ -16,9 +14,9 @@ use crate::{
 #[derive(Clone)]
 pub struct Tensor {
     pub(crate) storage: Arc<Storage>,
-    /// Always lies within the storage.
-    pub(crate) layout: Layout,
-    pub(crate) dtype: DType,
+    /// Always lies within the storage; `None` for the storage's own layout. Out of line, because moving
+    /// shapes and strides around would be most of the cost of a small op.
+    pub(crate) view: Option<Arc<Layout>>,
 }
 
 impl Tensor {
@@ -34,27 +32,28 @@ impl Tensor {
                 format_args!("it aligned for {dtype}"),
             ));
         }
+        let whole = Layout::contiguous(&[bytes / dtype.size()])?;
         let storage =
-            Arc::new(Storage { borrowed: true, ..Storage::new(Memory::Foreign(memory), device, bytes) });
-        Tensor { storage, layout: Layout::contiguous(&[0])?, dtype }.with_layout(layout)
+            Storage { borrowed: true, ..Storage::new(Memory::Foreign(memory), device, whole, dtype) };
+        Tensor { storage: Arc::new(storage), view: None }.with_layout(layout)
     }
 
     /// The length of each axis.
     #[inline]
     pub fn shape(&self) -> &[usize] {
-        self.layout.shape()
+        self.layout().shape()
     }
 
     /// The distance between neighbours along each axis, in elements.
     #[inline]
     pub fn strides(&self) -> &[usize] {
-        self.layout.strides()
+        self.layout().strides()
     }
 
     /// Shape, strides and offset.
     #[inline]
     pub fn layout(&self) -> &Layout {
-        &self.layout
+        self.view.as_deref().unwrap_or(&self.storage.layout)
     }
 
     /// The number of axes.
@@ -66,19 +65,19 @@ impl Tensor {
     /// The number of elements.
     #[inline]
     pub fn numel(&self) -> usize {
-        self.layout.numel()
+        self.view.as_ref().map_or(self.storage.numel, |view| view.numel())
     }
 
     /// The bytes that the elements would take without gaps or repeats.
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.numel() * self.dtype.size()
+        self.numel() * self.dtype().size()
     }
 
     /// The element type.
     #[inline]
     pub fn dtype(&self) -> DType {
-        self.dtype
+        self.storage.dtype
     }
 
     /// Where the memory is.
@@ -90,7 +89,20 @@ impl Tensor {
     /// Whether the elements lie in row-major order with no gaps.
     #[inline]
     pub fn is_contiguous(&self) -> bool {
-        self.layout.is_contiguous()
+        self.view.as_ref().is_none_or(|view| view.is_contiguous())
+    }
+
+    /// Whether two elements may share an address, as in a broadcast view.
+    #[inline]
+    pub fn may_overlap(&self) -> bool {
+        self.view.as_ref().is_some_and(|view| view.may_overlap())
+    }
+
+    /// Whether the shape is this one.
+    #[inline]
+    pub fn has_shape(&self, shape: &[usize]) -> bool {
+        // `==` on slices calls `memcmp`, which is slow for so few elements.
+        self.shape().iter().eq(shape)
     }
 
     /// A count that every write through any view of this memory raises.
@@ -114,13 +126,13 @@ impl Tensor {
     /// Whether a write to this tensor is possible and can be seen through nothing else.
     #[inline]
     pub fn is_exclusive(&self) -> bool {
-        Arc::strong_count(&self.storage) == 1 && !self.storage.borrowed && !self.layout.may_overlap()
+        self.storage.is_unique() && !self.storage.borrowed && !self.may_overlap()
     }
 
     /// Whether the last axis is dense, and every run of it starts at a multiple of `elements` in memory.
     pub fn has_aligned_rows(&self, elements: usize) -> bool {
-        let mut axes = self.layout.axes().rev();
-        let first = self.storage.address() / self.dtype.size() + self.layout.offset();
+        let mut axes = self.layout().axes().rev();
+        let first = self.storage.address() / self.dtype().size() + self.layout().offset();
         axes.next().is_none_or(|(len, stride)| len <= 1 || stride == 1)
             && first.is_multiple_of(elements)
             && axes.all(|(len, stride)| len <= 1 || stride.is_multiple_of(elements))
@@ -133,27 +145,27 @@ impl Tensor {
 
     /// `len` positions of `axis`: `start`, `start + step` and so on.
     pub fn slice(&self, axis: usize, start: usize, len: usize, step: usize) -> Result<Tensor> {
-        self.with_layout(self.layout.slice(axis, start, len, step)?)
+        self.with_layout(self.layout().slice(axis, start, len, step)?)
     }
 
     /// Swaps two axes.
     pub fn transpose(&self, first: usize, second: usize) -> Result<Tensor> {
-        self.with_layout(self.layout.transpose(first, second)?)
+        self.with_layout(self.layout().transpose(first, second)?)
     }
 
     /// Axis `i` of the result is axis `order[i]` of this tensor.
     pub fn permute(&self, order: &[usize]) -> Result<Tensor> {
-        self.with_layout(self.layout.permute(order)?)
+        self.with_layout(self.layout().permute(order)?)
     }
 
     /// Repeats axes of length 1, and adds leading axes, to reach `shape`.
     pub fn broadcast_to(&self, shape: &[usize]) -> Result<Tensor> {
-        self.with_layout(self.layout.broadcast_to(shape)?)
+        self.with_layout(self.layout().broadcast_to(shape)?)
     }
 
     /// The same elements in row-major order under another shape, or `None` if that needs a copy.
     pub fn try_view(&self, shape: &[usize]) -> Result<Option<Tensor>> {
-        self.layout.view(shape)?.map(|layout| self.with_layout(layout)).transpose()
+        self.layout().view(shape)?.map(|layout| self.with_layout(layout)).transpose()
     }
 
     /// As [`Tensor::try_view`], where needing a copy is an error.
@@ -172,18 +184,21 @@ impl Tensor {
     /// Any other view of the same memory.
     #[inline]
     pub fn with_layout(&self, layout: Layout) -> Result<Tensor> {
-        let (span, room) = (layout.span(), self.storage.bytes / self.dtype.size());
+        let (span, room) = (layout.span(), self.storage.numel);
         if span > 0 && layout.offset() + span > room {
             let expected = format_args!("one within the storage's {room} elements");
             return Err(Error::argument("view", "layout", format_args!("{layout:?}"), expected));
         }
-        Ok(Tensor { storage: self.storage.clone(), layout, dtype: self.dtype })
+        Ok(Tensor {
+            storage: self.storage.clone(),
+            view: (layout != self.storage.layout).then(|| Arc::new(layout)),
+        })
     }
 }
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {:?} on {}", self.dtype, self.shape(), self.device())?;
+        write!(f, "{} {:?} on {}", self.dtype(), self.shape(), self.device())?;
         if !self.is_contiguous() {
             write!(f, " with strides {:?}", self.strides())?;
         }

@@ -13,7 +13,7 @@ impl Tensor {
 
     /// A copy of elements of `dtype` in row-major order, given as their bytes.
     pub fn from_bytes(bytes: &[u8], shape: &[usize], dtype: DType, device: Device) -> Result<Tensor> {
-        let numel = backfuse_core::Layout::contiguous(shape)?.numel();
+        let numel = backfuse_core::Layout::count(shape)?;
         if bytes.len() != numel * dtype.size() {
             let got = format_args!("{} elements", bytes.len() as f64 / dtype.size() as f64);
             return Err(Error::argument(
@@ -36,15 +36,15 @@ impl Tensor {
     /// The elements in row-major order; `T` must match the dtype. On an accelerator this waits for
     /// queued work, and reports a bad index that a kernel met.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        if T::DTYPE != self.dtype {
-            return Err(Error::argument("to_vec", "tensor", self.dtype, T::DTYPE));
+        if T::DTYPE != self.dtype() {
+            return Err(Error::argument("to_vec", "tensor", self.dtype(), T::DTYPE));
         }
         let ctx = Context::current(self.device())?;
         let Backend::Cuda(stream) = ctx.backend() else {
             return self.gather(bytemuck::cast_slice(self.read()?.bytes()));
         };
-        let mut span = host_vec(self.layout.span())?;
-        span.resize(self.layout.span(), T::zeroed());
+        let mut span = host_vec(self.layout().span())?;
+        span.resize(self.layout().span(), T::zeroed());
         // SAFETY: the layout lies within the storage.
         unsafe { stream.download(self.address(stream)?, bytemuck::cast_slice_mut(&mut span)) }?;
         stream.synchronize()?;
@@ -53,7 +53,7 @@ impl Tensor {
 
     /// As [`Tensor::to_vec`], widening any float dtype.
     pub fn to_f32_vec(&self) -> Result<Vec<f32>> {
-        match self.dtype {
+        match self.dtype() {
             DType::Bf16 => Ok(self.to_vec()?.into_iter().map(bf16::to_f32).collect()),
             DType::F16 => Ok(self.to_vec()?.into_iter().map(f16::to_f32).collect()),
             _ => self.to_vec(),
@@ -73,7 +73,7 @@ impl Tensor {
         fn bytes<T: Element>(tensor: &Tensor) -> Result<Vec<u8>> {
             Ok(bytemuck::cast_slice(&tensor.to_vec::<T>()?).to_vec())
         }
-        match self.dtype {
+        match self.dtype() {
             DType::F32 => bytes::<f32>(self),
             DType::Bf16 => bytes::<bf16>(self),
             DType::F16 => bytes::<f16>(self),
@@ -84,7 +84,7 @@ impl Tensor {
 
     /// A contiguous copy on `device`, made through the host.
     pub fn to_device(&self, device: Device) -> Result<Tensor> {
-        Tensor::from_bytes(&self.to_bytes()?, self.shape(), self.dtype, device)
+        Tensor::from_bytes(&self.to_bytes()?, self.shape(), self.dtype(), device)
     }
 
     fn gather<T: Copy>(&self, span: &[T]) -> Result<Vec<T>> {

@@ -174,7 +174,7 @@ fn divisor(ctx: &Context, target: &Tensor, classes: usize, options: &Options) ->
 }
 
 fn gradient_buffer(ctx: &Context, logits: &Tensor, may_overwrite: bool) -> Result<Tensor> {
-    if may_overwrite && !logits.layout().may_overlap() { Ok(logits.clone()) } else { ctx.empty_like(logits) }
+    if may_overwrite && !logits.may_overlap() { Ok(logits.clone()) } else { ctx.empty_like(logits) }
 }
 
 impl Pass<'_> {

@@ -1,28 +1,29 @@
 use backfuse_elementwise::{add, cast, exp, mean, mul, mul_as, scale, sum, sum_to};
-use backfuse_tensor::{Context, DType, Dims, Result, SavedTensor, Tensor};
+use backfuse_tensor::{Context, DType, Dims, Result, SavedTensor, Tensor, dims};
 
 use crate::{Var, apply};
 
 impl Var {
     /// `self + other`, broadcast against each other.
     pub fn add(&self, other: &Var) -> Result<Var> {
-        let shapes = [self.shape(), other.shape()].map(Dims::from_slice);
+        let shapes = Shapes::of(self, other);
         apply(
             "add",
             [self, other],
             |ctx, [a, b], _| Ok((add(ctx, a, b)?, ())),
             move |ctx, _, upstream, needs| {
-                let grad = |input: usize| {
-                    needs[input].then(|| unbroadcast(ctx, upstream, &shapes[input])).transpose()
+                let grad = |input| match shapes.if_broadcast(input, upstream) {
+                    None => Ok(upstream.clone()),
+                    Some(shape) => sum_to(ctx, upstream, shape, upstream.dtype()),
                 };
-                Ok([grad(0)?, grad(1)?])
+                Ok([needs[0].then(|| grad(0)).transpose()?, needs[1].then(|| grad(1)).transpose()?])
             },
         )
     }
 
     /// `self * other`, broadcast against each other.
     pub fn mul(&self, other: &Var) -> Result<Var> {
-        let shapes = [self.shape(), other.shape()].map(Dims::from_slice);
+        let shapes = Shapes::of(self, other);
         apply(
             "mul",
             [self, other],
@@ -30,18 +31,16 @@ impl Var {
                 Ok((mul(ctx, a, b)?, [needs[0].then(|| b.save()), needs[1].then(|| a.save())]))
             },
             move |ctx, others, upstream, _| {
-                let grad = |other: &SavedTensor, shape: &[usize]| match (
-                    other.get(ctx, "mul")?,
-                    shape == upstream.shape(),
-                ) {
-                    (other, true) => mul(ctx, upstream, &other),
-                    (other, false) => {
-                        sum_to(ctx, &mul_as(ctx, upstream, &other, DType::F32)?, shape, upstream.dtype())
+                let grad = |input, other: &SavedTensor| {
+                    let other = other.get(ctx, "mul")?;
+                    match shapes.if_broadcast(input, upstream) {
+                        None => mul(ctx, upstream, &other),
+                        Some(shape) => {
+                            sum_to(ctx, &mul_as(ctx, upstream, &other, DType::F32)?, shape, upstream.dtype())
+                        }
                     }
                 };
-                let grad = |input: usize| {
-                    others[input].as_ref().map(|other| grad(other, &shapes[input])).transpose()
-                };
+                let grad = |input: usize| others[input].as_ref().map(|other| grad(input, other)).transpose();
                 Ok([grad(0)?, grad(1)?])
             },
         )
@@ -80,13 +79,13 @@ impl Var {
 
     /// The sum of all elements.
     pub fn sum(&self) -> Result<Var> {
-        let shape = Dims::from_slice(self.shape());
+        let shape = dims(self.shape());
         self.linear_map("sum", sum, move |_, upstream| upstream.broadcast_to(&shape))
     }
 
     /// The mean of all elements.
     pub fn mean(&self) -> Result<Var> {
-        let (shape, share) = (Dims::from_slice(self.shape()), 1.0 / self.value().numel() as f32);
+        let (shape, share) = (dims(self.shape()), 1.0 / self.value().numel() as f32);
         self.linear_map("mean", mean, move |ctx, upstream| scale(ctx, upstream, share)?.broadcast_to(&shape))
     }
 
@@ -106,12 +105,18 @@ impl Var {
     }
 }
 
-/// The gradient of a value of `shape` that was broadcast to `upstream`'s.
-#[inline]
-pub(super) fn unbroadcast(ctx: &Context, upstream: &Tensor, shape: &[usize]) -> Result<Tensor> {
-    if upstream.shape() == shape {
-        Ok(upstream.clone())
-    } else {
-        sum_to(ctx, upstream, shape, upstream.dtype())
+/// The shapes of two operands, unless they are equal. Then a graph node has that much less to hold.
+struct Shapes(Option<Box<[Dims; 2]>>);
+
+impl Shapes {
+    #[inline]
+    fn of(a: &Var, b: &Var) -> Shapes {
+        Shapes((!a.value().has_shape(b.shape())).then(|| Box::new([dims(a.shape()), dims(b.shape())])))
+    }
+
+    /// The shape of this operand, if it was repeated to give `result`'s.
+    #[inline]
+    fn if_broadcast(&self, operand: usize, result: &Tensor) -> Option<&[usize]> {
+        self.0.as_ref().map(|shapes| &shapes[operand][..]).filter(|shape| !result.has_shape(shape))
     }
 }

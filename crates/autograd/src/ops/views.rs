@@ -1,13 +1,12 @@
-use backfuse_elementwise::{accumulate, contiguous, reshape};
-use backfuse_tensor::{Dims, Result};
+use backfuse_elementwise::{accumulate, contiguous, reshape, sum_to};
+use backfuse_tensor::{Dims, Result, dims};
 
-use super::elementwise::unbroadcast;
 use crate::{Gradient, Var};
 
 impl Var {
     /// The same elements, in row-major order, under another shape. Copies only if no view can do it.
     pub fn reshape(&self, shape: &[usize]) -> Result<Var> {
-        let original = Dims::from_slice(self.shape());
+        let original = dims(self.shape());
         self.linear_map(
             "reshape",
             |ctx, x| reshape(ctx, x, shape),
@@ -38,11 +37,11 @@ impl Var {
 
     /// Repeats axes of length 1, and adds leading axes, to reach `shape`.
     pub fn broadcast_to(&self, shape: &[usize]) -> Result<Var> {
-        let original = Dims::from_slice(self.shape());
+        let original = dims(self.shape());
         self.linear_map(
             "broadcast",
             |_, x| x.broadcast_to(shape),
-            move |ctx, upstream| unbroadcast(ctx, upstream, &original),
+            move |ctx, upstream| sum_to(ctx, upstream, &original, upstream.dtype()),
         )
     }
 

@@ -44,10 +44,9 @@ impl<S: Simd> Copy for Vectors<S> {}
 /// Runs `kernel` with the best instruction set. `stores` governs its calls of [`Block::emit`].
 #[inline]
 pub fn run(stores: Stores, kernel: impl Kernel) {
-    let level = Level::current();
-    let launch = Launch { kernel, native_bf16: level.native_bf16(), streaming: stores == Stores::Streaming };
+    let launch = Launch { kernel, stores };
     // SAFETY: `Level::current` never exceeds what the processor reports.
-    unsafe { level.arch().dispatch(launch) };
+    unsafe { Level::current().arch().dispatch(launch) };
     #[cfg(target_arch = "x86_64")]
     if stores == Stores::Streaming {
         x86::finish_streaming();
@@ -56,8 +55,7 @@ pub fn run(stores: Stores, kernel: impl Kernel) {
 
 struct Launch<K> {
     kernel: K,
-    native_bf16: bool,
-    streaming: bool,
+    stores: Stores,
 }
 
 impl<K: Kernel> WithSimd for Launch<K> {
@@ -70,8 +68,8 @@ impl<K: Kernel> WithSimd for Launch<K> {
             unreachable!("`Level` never picks SSE");
         } else {
             self.kernel.run::<S>(Vectors {
-                native_bf16: self.native_bf16,
-                streaming: self.streaming,
+                native_bf16: Level::current().native_bf16(),
+                streaming: self.stores == Stores::Streaming,
                 set: PhantomData,
             });
         }

@@ -5,21 +5,33 @@ use backfuse_cpu::{
     parallel::{self, TASK_ELEMENTS},
     simd::{self, Block, Kernel, READ_AHEAD, Simd, Stores, Vectors, Wide},
 };
-use backfuse_tensor::{Reader, Result, Tensor, Walk};
+use backfuse_tensor::{Reader, Result, Tensor, Walk, Writer};
 
 use super::{Formula, Map, When};
 
-pub(super) fn run(map: Map<'_>, walk: &Walk<3>) -> Result<()> {
-    let [a, b] = map.operands;
+#[inline]
+pub(super) fn run(map: &Map<'_>, mut out: Writer<'_>) -> Result<()> {
+    let (tensor, [a, b]) = (out.tensor(), map.operands);
+    let (count, dtype) = (tensor.numel(), tensor.dtype());
+    let copies_bits = map.formula == Formula::Copy && a.is_some_and(|a| a.dtype() == dtype);
     let (a, b) = (a.map(Tensor::read).transpose()?, b.map(Tensor::read).transpose()?);
-    let mut out = map.out.write()?;
-    if map.when == When::UnlessOne && b.as_ref().is_some_and(|b| b.floats().get(0) == 1.0) {
+    let operands = [a.as_ref().map(Reader::floats), b.as_ref().map(Reader::floats)];
+    if count == 0 || map.when == When::UnlessOne && operands[1].is_some_and(|b| b.get(0) == 1.0) {
         return Ok(());
     }
-    let (count, size) = (walk.count(), map.out.dtype().size());
-    let copies_bits =
-        map.formula == Formula::Copy && map.operands[0].is_some_and(|a| a.dtype() == map.out.dtype());
-    let updates = map.formula != Formula::Constant && a.is_none();
+    // For a small tensor, planning a walk would cost more than the arithmetic.
+    if count <= TASK_ELEMENTS && !copies_bits && map.is_flat(tensor) {
+        simd::run(Stores::Cached, &mut Flat { map, out: out.floats(), operands: &operands });
+    } else {
+        run_walk(map, &map.walk(tensor)?, &mut out, &operands, copies_bits);
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn run_walk(map: &Map<'_>, walk: &Walk<3>, out: &mut Writer<'_>, operands: &Operands<'_>, copies_bits: bool) {
+    let (count, dtype) = (walk.count(), out.tensor().dtype());
+    let (size, updates) = (dtype.size(), map.formula != Formula::Constant && operands[0].is_none());
     let stores = if updates { Stores::Cached } else { Stores::for_output(count * size) };
 
     // The walk follows `out`'s addresses, so each range of elements owns a range of its memory.
@@ -32,22 +44,14 @@ pub(super) fn run(map: Map<'_>, walk: &Walk<3>) -> Result<()> {
         base += len / size;
         task
     });
-    parallel::for_each(parallel::workers(count), tasks, |(elements, base, out)| match &a {
+    parallel::for_each(parallel::workers(count), tasks, |(elements, base, out)| match operands[0] {
         Some(a) if copies_bits => match size {
             2 => copy_bits::<2>(walk, elements, base, out, a.bytes()),
             4 => copy_bits::<4>(walk, elements, base, out, a.bytes()),
             _ => copy_bits::<8>(walk, elements, base, out, a.bytes()),
         },
-        _ => {
-            let (out, operands) =
-                (FloatsMut::new(out, map.out.dtype()), [&a, &b].map(|x| x.as_ref().map(Reader::floats)));
-            simd::run(
-                stores,
-                Task { formula: map.formula, constant: map.constant, walk, elements, base, out, operands },
-            );
-        }
+        _ => simd::run(stores, Task { map, walk, elements, base, out: FloatsMut::new(out, dtype), operands }),
     });
-    Ok(())
 }
 
 fn copy_bits<const SIZE: usize>(
@@ -68,55 +72,83 @@ fn copy_bits<const SIZE: usize>(
     }
 }
 
+type Operands<'a> = [Option<Floats<'a>>; 2];
+
+struct Flat<'a> {
+    map: &'a Map<'a>,
+    out: FloatsMut<'a>,
+    operands: &'a Operands<'a>,
+}
+
+// By reference, which is passed in a register.
+impl Kernel for &mut Flat<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, vectors: Vectors<S>) {
+        let len = self.out.read().count();
+        apply(vectors, self.map, self.out.slice(0..len), *self.operands, len, [1; 3]);
+    }
+}
+
 struct Task<'a> {
-    formula: Formula,
-    constant: f32,
+    map: &'a Map<'a>,
     walk: &'a Walk<3>,
     elements: Range<usize>,
     /// The offset at which `out` starts.
     base: usize,
     out: FloatsMut<'a>,
-    operands: [Option<Floats<'a>>; 2],
+    operands: &'a Operands<'a>,
 }
 
 impl Kernel for Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, vectors: Vectors<S>) {
-        let [out_step, a_step, b_step] = self.walk.steps();
+        let steps = self.walk.steps();
         for ([to, a, b], len) in self.walk.runs(self.elements) {
-            let mut out = self.out.slice(to - self.base..to - self.base + (len - 1) * out_step + 1);
-            let (a, b) = (self.operands[0].map(|all| all.skip(a)), self.operands[1].map(|all| all.skip(b)));
-            let head = vectors.unaligned_head(out.read());
-            vectors.blocks_after(
-                head,
-                len,
-                #[inline(always)]
-                |block| {
-                    let value = if self.formula == Formula::Constant {
-                        vectors.splat(self.constant)
-                    } else {
-                        let a = gather(vectors, block, a.unwrap_or(out.read()), a_step);
-                        match self.formula {
-                            Formula::Constant | Formula::Copy => a,
-                            Formula::Scale => a * self.constant,
-                            Formula::Exp => a.exp(),
-                            Formula::Add | Formula::Mul => {
-                                let b = gather(vectors, block, b.unwrap_or(out.read()), b_step);
-                                if self.formula == Formula::Add { a + b } else { a * b }
-                            }
-                        }
-                    };
-                    if out_step == 1 {
-                        block.emit(&mut out, value);
-                    } else {
-                        let mut lanes = [0.0; 32];
-                        vectors.block(0).keep(&mut lanes, value);
-                        scatter(&lanes[..block.len], &mut out, block.start, out_step);
-                    }
-                },
-            );
+            let out = self.out.slice(to - self.base..to - self.base + (len - 1) * steps[0] + 1);
+            let operands = [self.operands[0].map(|all| all.skip(a)), self.operands[1].map(|all| all.skip(b))];
+            apply(vectors, self.map, out, operands, len, steps);
         }
     }
+}
+
+/// The formula along one run of `len` elements.
+#[inline(always)]
+fn apply<S: Simd>(
+    vectors: Vectors<S>,
+    &Map { formula, constant, .. }: &Map<'_>,
+    mut out: FloatsMut<'_>,
+    [a, b]: Operands<'_>,
+    len: usize,
+    [out_step, a_step, b_step]: [usize; 3],
+) {
+    vectors.blocks_after(
+        vectors.unaligned_head(out.read()),
+        len,
+        #[inline(always)]
+        |block| {
+            let value = if formula == Formula::Constant {
+                vectors.splat(constant)
+            } else {
+                let a = gather(vectors, block, a.unwrap_or(out.read()), a_step);
+                match formula {
+                    Formula::Constant | Formula::Copy => a,
+                    Formula::Scale => a * constant,
+                    Formula::Exp => a.exp(),
+                    Formula::Add | Formula::Mul => {
+                        let b = gather(vectors, block, b.unwrap_or(out.read()), b_step);
+                        if formula == Formula::Add { a + b } else { a * b }
+                    }
+                }
+            };
+            if out_step == 1 {
+                block.emit(&mut out, value);
+            } else {
+                let mut lanes = [0.0; 32];
+                vectors.block(0).keep(&mut lanes, value);
+                scatter(&lanes[..block.len], &mut out, block.start, out_step);
+            }
+        },
+    );
 }
 
 #[inline(always)]

@@ -29,8 +29,8 @@ pub fn programs(dtype: DType) -> Vec<Program> {
         .concat()
 }
 
-pub(super) fn run(stream: &Arc<Stream>, map: Map<'_>, walk: &Walk<3>) -> Result<()> {
-    let tensors = [map.out, map.operands[0].unwrap_or(map.out), map.operands[1].unwrap_or(map.out)];
+pub(super) fn run(stream: &Arc<Stream>, map: &Map<'_>, out: &Tensor, walk: &Walk<3>) -> Result<()> {
+    let tensors = [out, map.operands[0].unwrap_or(out), map.operands[1].unwrap_or(out)];
     let addresses =
         [tensors[0].address_mut(stream)?, tensors[1].address(stream)?, tensors[2].address(stream)?];
     let (dtypes, (run, steps), outer) = (tensors.map(Tensor::dtype), walk.axes()[0], &walk.axes()[1..]);

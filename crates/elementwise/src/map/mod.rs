@@ -35,7 +35,6 @@ struct Map<'a> {
     formula: Formula,
     constant: f32,
     when: When,
-    out: &'a Tensor,
     operands: [Option<&'a Tensor>; 2],
 }
 
@@ -78,41 +77,45 @@ pub fn full(ctx: &Context, shape: &[usize], dtype: DType, value: f32) -> Result<
 
 /// Overwrites `out` with `value`.
 pub fn fill(ctx: &Context, out: &Tensor, value: f32) -> Result<()> {
-    Map { constant: value, ..Map::new(Formula::Constant, out, [None; 2]) }.update(ctx, "fill")
+    Map { constant: value, ..Map::new(Formula::Constant, [None; 2]) }.update(ctx, "fill", out)
 }
 
 /// Overwrites `out` with `input`, broadcast to it and rounded to its dtype.
 pub fn copy(ctx: &Context, out: &Tensor, input: &Tensor) -> Result<()> {
-    Map::new(Formula::Copy, out, [Some(input), None]).update(ctx, "copy")
+    Map::new(Formula::Copy, [Some(input), None]).update(ctx, "copy", out)
 }
 
 /// `out *= factor`, broadcast to it. A single factor of 1 costs no pass over `out`.
 pub fn mul_assign(ctx: &Context, out: &Tensor, factor: &Tensor) -> Result<()> {
     let when = if factor.numel() == 1 { When::UnlessOne } else { When::Always };
-    Map { when, ..Map::new(Formula::Mul, out, [None, Some(factor)]) }.update(ctx, "mul_assign")
+    Map { when, ..Map::new(Formula::Mul, [None, Some(factor)]) }.update(ctx, "mul_assign", out)
 }
 
 /// `out += addend`, broadcast to it. Does nothing while the device has an unreported bad index.
 pub fn accumulate(ctx: &Context, out: &Tensor, addend: &Tensor) -> Result<()> {
-    Map { when: When::UnlessFaulted, ..Map::new(Formula::Add, out, [None, Some(addend)]) }
-        .update(ctx, "accumulate")
+    Map { when: When::UnlessFaulted, ..Map::new(Formula::Add, [None, Some(addend)]) }.update(
+        ctx,
+        "accumulate",
+        out,
+    )
 }
 
 /// Zeroes `out` if the device has an unreported bad index: [`accumulate`] for a first addend.
 pub fn discard_if_faulted(ctx: &Context, out: &Tensor) -> Result<()> {
     match ctx.backend() {
         Backend::Cpu => Ok(()),
-        _ => Map { when: When::IfFaulted, ..Map::new(Formula::Constant, out, [None; 2]) }
-            .update(ctx, "accumulate"),
+        _ => Map { when: When::IfFaulted, ..Map::new(Formula::Constant, [None; 2]) }.update(
+            ctx,
+            "accumulate",
+            out,
+        ),
     }
 }
 
 fn unary(ctx: &Context, op: &'static str, formula: Formula, constant: f32, input: &Tensor) -> Result<Tensor> {
     let check = ctx.begin(op, input);
     check.float("input", input)?;
-    let out = ctx.empty_like(input)?;
-    Map { constant, ..Map::new(formula, &out, [Some(input), None]) }.run(ctx)?;
-    Ok(out)
+    Map { constant, ..Map::new(formula, [Some(input), None]) }.produce(ctx, input.shape(), input.dtype())
 }
 
 fn binary(
@@ -132,56 +135,73 @@ fn binary(
     }
     let mismatch =
         || Error::shape(op, "b", b.shape(), format_args!("one that broadcasts with {:?}", a.shape()));
-    let out =
-        ctx.empty(&broadcast_shapes(a.shape(), b.shape()).ok_or_else(mismatch)?, dtype.unwrap_or(a.dtype()))?;
-    Map::new(formula, &out, [Some(a), Some(b)]).run(ctx)?;
-    Ok(out)
+    let shape = if a.has_shape(b.shape()) {
+        a.shape()
+    } else {
+        &broadcast_shapes(a.shape(), b.shape()).ok_or_else(mismatch)?
+    };
+    Map::new(formula, [Some(a), Some(b)]).produce(ctx, shape, dtype.unwrap_or(a.dtype()))
 }
 
 impl<'a> Map<'a> {
     #[inline]
-    fn new(formula: Formula, out: &'a Tensor, operands: [Option<&'a Tensor>; 2]) -> Self {
-        Map { formula, constant: 0.0, when: When::Always, out, operands }
+    fn new(formula: Formula, operands: [Option<&'a Tensor>; 2]) -> Self {
+        Map { formula, constant: 0.0, when: When::Always, operands }
+    }
+
+    /// Runs into a new tensor.
+    #[inline]
+    fn produce(&self, ctx: &Context, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let mut out = ctx.empty(shape, dtype)?;
+        match ctx.backend() {
+            Backend::Cpu => cpu::run(self, out.write_owned()?)?,
+            _ => self.run(ctx, &out)?,
+        }
+        Ok(out)
     }
 
     /// Checks and runs a write to a tensor of the caller's, with at most one operand.
-    fn update(self, ctx: &Context, op: &'static str) -> Result<()> {
-        let (check, out) = (ctx.begin(op, self.out), self.out);
+    fn update(&self, ctx: &Context, op: &'static str, out: &Tensor) -> Result<()> {
+        let check = ctx.begin(op, out);
         check.writable("out", out)?;
         let Some(input) = self.operands[0].or(self.operands[1]) else {
-            return check.float("out", out).and_then(|()| self.run(ctx));
+            return check.float("out", out).and_then(|()| self.run(ctx, out));
         };
         if self.formula != Formula::Copy || input.dtype() != out.dtype() {
             check.float("input", input)?;
             check.float("out", out)?;
         }
-        let fits = input.shape() == out.shape()
+        let fits = input.has_shape(out.shape())
             || broadcast_shapes(input.shape(), out.shape()).as_deref() == Some(out.shape());
         check.require(fits, "input", input, format_args!("a shape that broadcasts to {:?}", out.shape()))?;
         if !input.shares_storage(out) {
-            return self.run(ctx);
+            return self.run(ctx, out);
         }
         // Otherwise an element could be overwritten before it is read.
         let snapshot = cast(ctx, input, input.dtype())?;
-        Map { operands: self.operands.map(|operand| operand.and(Some(&snapshot))), ..self }.run(ctx)
+        Map { operands: self.operands.map(|operand| operand.and(Some(&snapshot))), ..*self }.run(ctx, out)
     }
 
     #[inline]
-    fn run(self, ctx: &Context) -> Result<()> {
-        if self.out.numel() == 0 {
-            return Ok(());
-        }
-        let walk = self.walk()?;
+    fn run(&self, ctx: &Context, out: &Tensor) -> Result<()> {
         match ctx.backend() {
-            Backend::Cpu => cpu::run(self, &walk),
-            Backend::Cuda(stream) => cuda::run(stream, self, &walk),
+            Backend::Cpu => cpu::run(self, out.write()?),
+            Backend::Cuda(_) if out.numel() == 0 => Ok(()),
+            Backend::Cuda(stream) => cuda::run(stream, self, out, &self.walk(out)?),
         }
+    }
+
+    /// Whether the elements of `out` and of each operand lie side by side, in the same order.
+    #[inline]
+    fn is_flat(&self, out: &Tensor) -> bool {
+        // An operand that broadcasts to `out` and has as many elements repeats none.
+        let is_flat = |tensor: &Tensor| tensor.is_contiguous() && tensor.numel() == out.numel();
+        is_flat(out) && self.operands.iter().all(|operand| operand.is_none_or(is_flat))
     }
 
     /// Over `out`, `a` and `b`, in the order of `out`'s addresses.
-    #[inline]
-    fn walk(self) -> Result<Walk<3>> {
-        let (shape, out) = (self.out.shape(), self.out.strides());
+    fn walk(&self, out: &Tensor) -> Result<Walk<3>> {
+        let (shape, out) = (out.shape(), out.strides());
         let strides = |operand: Option<&'a Tensor>| match operand {
             None => Ok(Cow::Borrowed(out)),
             Some(operand) if operand.shape() == shape => Ok(Cow::Borrowed(operand.strides())),
