@@ -44,7 +44,7 @@ pub struct Options {
     seq_len: Option<NonZeroUsize>,
     /// The learning rate [default: 5e-4, or 2e-5 with --full]
     #[arg(long, value_name = "X")]
-    lr: Option<f32>,
+    lr: Option<f64>,
     /// f32, bf16 or f16
     #[arg(long, default_value = "bf16")]
     dtype: DType,
@@ -61,7 +61,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let lr = options.lr.unwrap_or(if options.full { 2e-5 } else { 5e-4 });
-    ensure!(lr.is_finite() && lr >= 0.0, "--lr is {lr}, expected a finite number of at least 0");
+    ensure!((lr as f32).is_finite() && lr >= 0.0, "--lr is {lr}, expected a finite number of at least 0");
     options.out.as_deref().map_or(Ok(()), require_unused)?;
     let text = options.data.as_deref().map_or(Ok(SAMPLE.trim_end().to_owned()), read_data)?;
     let Setup { source, device, mut model, corpus } =
@@ -70,7 +70,7 @@ pub fn run(options: &Options) -> Result<()> {
     model.lora = (!options.full)
         .then(|| Lora::new(&model.config, options.lora_rank.get(), options.seed, options.dtype, device))
         .transpose()?;
-    let mut trainer = Trainer::new(model, lr)?;
+    let mut trainer = Trainer::new(model, lr as f32)?;
 
     let (out, mut log) = start_run(options.out.as_deref())?;
     if options.full {
