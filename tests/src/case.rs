@@ -23,6 +23,16 @@ pub trait Case: Debug + Send + Sync {
     fn window(&self, _at: f64) -> Option<Window> {
         None
     }
+
+    /// For a large case with no small part: the same outputs from ops that the reference has checked.
+    fn run_unfused(&self, _inputs: &[Var]) -> Option<Result<Vec<Var>>> {
+        None
+    }
+
+    /// How many of the outputs, which come first, have a gradient.
+    fn differentiable_outputs(&self) -> usize {
+        usize::MAX
+    }
 }
 
 /// The right results, each with its tolerance.

@@ -5,10 +5,12 @@ mod case;
 mod cases;
 mod compare;
 mod operand;
+mod threads;
 mod trial;
 
 pub use case::{Benchmark, Case, Expected, Op, Window};
 pub use cases::OPS;
 pub use compare::{Comparison, Worst};
 pub use operand::{Arrangement, Fill, Operand};
+pub use threads::{Threads, on_each};
 pub use trial::{Instance, Trial};

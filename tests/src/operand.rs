@@ -9,10 +9,14 @@ use rand_pcg::Pcg64Mcg;
 pub enum Fill {
     /// Normal numbers with this standard deviation.
     Normal(f32),
+    /// e to the power of standard normal numbers, times this.
+    Positive(f32),
     /// One number.
     Constant(f32),
     /// Uniform indices below the limit; if a second value is given, it replaces every fourth or so.
     Indices(usize, Option<i64>),
+    /// Uniform indices below the limit, with -100 in a random half of the places.
+    HalfIgnored(usize),
     /// Indices below the limit whose frequency falls as 1 / rank, as words' does.
     Zipf(usize),
 }
@@ -95,6 +99,8 @@ impl Operand {
             self.dense(&stored, device, seed)?.transpose(first, second)
         };
         match arrangement {
+            // Any part of such a tensor could have another share.
+            _ if matches!(self.fill, Fill::HalfIgnored(_)) => self.dense(&self.shape, device, seed),
             Arrangement::TokenMajor if last == 3 => swapped(1, 2),
             Arrangement::Dense | Arrangement::TokenMajor => self.dense(&self.shape, device, seed),
             Arrangement::Transposed => swapped(0, last),
@@ -109,15 +115,26 @@ impl Operand {
 
     fn dense(&self, shape: &[usize], device: Device, seed: u64) -> Result<Tensor> {
         let (ctx, mut random) = (Context::current(device)?, Pcg64Mcg::seed_from_u64(seed));
-        let draw = |_| match self.fill {
+        let count = shape.iter().product::<usize>();
+        let mut to_ignore = count.div_ceil(2);
+        let draw = |at: usize| match self.fill {
+            Fill::HalfIgnored(_) if random.random_range(at..count) - at < to_ignore => {
+                to_ignore -= 1;
+                -100
+            }
             Fill::Indices(_, Some(ignored)) if random.random_ratio(1, 4) => ignored,
-            Fill::Indices(limit, _) => random.random_range(0..limit as i64),
+            Fill::Indices(limit, _) | Fill::HalfIgnored(limit) => random.random_range(0..limit as i64),
             Fill::Zipf(limit) => ((limit + 1) as f64).powf(random.random()) as i64 - 1,
             _ => unreachable!("floats are made on the device"),
         };
-        let indices = (0..shape.iter().product()).map(draw);
+        let indices = (0..count).map(draw);
         match (self.fill, self.dtype) {
             (Fill::Normal(std), dtype) => elementwise::randn(&ctx, shape, dtype, std, seed),
+            (Fill::Positive(scale), dtype) => elementwise::scale(
+                &ctx,
+                &elementwise::exp(&ctx, &elementwise::randn(&ctx, shape, dtype, 1.0, seed)?)?,
+                scale,
+            ),
             (Fill::Constant(value), dtype) => elementwise::full(&ctx, shape, dtype, value),
             (_, DType::I32) => {
                 Tensor::from_slice(&indices.map(|index| index as i32).collect::<Vec<_>>(), shape, device)

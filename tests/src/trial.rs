@@ -52,7 +52,12 @@ impl Trial {
         }
         let outputs: Vec<_> = no_grad(|| self.case.run(&inputs))?
             .into_iter()
-            .map(|output| Operand::normal(output.shape(), output.dtype()))
+            .map(|output| {
+                Operand::normal(
+                    output.shape(),
+                    if output.dtype().is_float() { output.dtype() } else { DType::F32 },
+                )
+            })
             .collect();
         let upstream = outputs.iter().map(|output| Ok(make(output)?.0)).collect::<Result<_>>()?;
         let instance = Instance { case: self.case.clone(), operands, inputs, upstream };
@@ -85,7 +90,10 @@ impl Trial {
 impl Instance {
     /// Forward, then backward from the upstream gradients. Returns what `keep` makes of the outputs.
     pub fn run<T>(&self, keep: impl FnOnce(&[Var]) -> Result<T>) -> Result<T> {
-        let outputs = self.case.run(&self.inputs)?;
+        self.differentiate(self.case.run(&self.inputs)?, keep)
+    }
+
+    fn differentiate<T>(&self, outputs: Vec<Var>, keep: impl FnOnce(&[Var]) -> Result<T>) -> Result<T> {
         let kept = keep(&outputs)?;
         let roots: Vec<_> =
             outputs.iter().zip(&self.upstream).filter(|(output, _)| output.requires_grad()).collect();
@@ -103,10 +111,7 @@ impl Instance {
     pub fn compare_windows(&self) -> Result<Vec<Comparison>> {
         let mut comparisons = Vec::new();
         for at in [0.0, 0.61, 1.0] {
-            let window = self
-                .case
-                .window(at)
-                .ok_or_else(|| Error::argument("parity", "case", "without a window", "one with"))?;
+            let Some(window) = self.case.window(at) else { return self.compare_with_unfused() };
             for (upstream, part) in self.upstream.iter().zip(&window.outputs) {
                 let (ctx, part) = (
                     Context::current(upstream.device())?,
@@ -124,6 +129,53 @@ impl Instance {
             comparisons.extend(self.compare_part(&*window.case, &window.inputs, &window.outputs)?);
         }
         Ok(comparisons)
+    }
+
+    /// Compares the first and last rows of everything. Both sides round, and a row's terms cancel, so an
+    /// element may be off by a few roundings of its row's typical size.
+    fn compare_with_unfused(&self) -> Result<Vec<Comparison>> {
+        let ends = |tensor: &Tensor| {
+            let rows = if tensor.rank() == 2 { tensor.shape()[0] } else { return Ok(vec![values(tensor)?]) };
+            (0..rows.min(4))
+                .chain(rows.saturating_sub(4)..rows)
+                .map(|row| values(&tensor.narrow(0, row, 1)?))
+                .collect()
+        };
+        let sample = |outputs: Result<Vec<Var>>| {
+            self.reset_grads()?;
+            let outputs = self.differentiate(outputs?, |outputs| {
+                Ok(Vec::from_iter(outputs.iter().map(|output| output.value().clone())))
+            })?;
+            outputs
+                .into_iter()
+                .chain(self.inputs.iter().filter_map(Var::grad))
+                .map(|tensor| ends(&tensor))
+                .collect::<Result<Vec<_>>>()
+        };
+        let unfused = self.case.run_unfused(&self.inputs);
+        let expected = sample(
+            unfused.ok_or_else(|| Error::argument("parity", "case", "without a window", "one with"))?,
+        )?;
+        let relative = if self.inputs[0].dtype() == DType::F32 { 1e-4 } else { 1.0 / 64.0 };
+        let compare = |(index, (got, expected)): (usize, (Vec<f64>, Vec<f64>))| {
+            let typical =
+                (expected.iter().map(|value| value * value).sum::<f64>() / expected.len() as f64).sqrt();
+            let bounded = |value: f64| {
+                Real { value, error: relative * (value.abs() + typical) }.rounded(self.inputs[0].dtype())
+            };
+            Comparison {
+                name: format!("sampled row {index}"),
+                got,
+                expected: expected.into_iter().map(bounded).collect(),
+            }
+        };
+        Ok(sample(self.case.run(&self.inputs))?
+            .concat()
+            .into_iter()
+            .zip(expected.concat())
+            .enumerate()
+            .map(compare)
+            .collect())
     }
 
     /// The inputs and the upstream gradients, for the reference.

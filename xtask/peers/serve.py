@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,6 +25,10 @@ def as_tuple(outputs: Any) -> tuple[Tensor, ...]:
     return tuple(outputs) if isinstance(outputs, tuple | list) else (outputs,)
 
 
+def tracked(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.requires_grad]
+
+
 class Peer:
     """One implementation, with inputs of its own, since Liger overwrites them."""
 
@@ -36,7 +40,7 @@ class Peer:
         outputs = as_tuple(function(*inputs[0]))
         self.fingerprint = outputs[0].detach().flatten()[:4096].float().clone()
         upstream = [
-            [torch.randn_like(output) if output.dim() else torch.ones_like(output) for output in outputs]
+            [torch.randn_like(out) if out.dim() else torch.ones_like(out) for out in tracked(outputs)]
             for _ in inputs
         ]
         del outputs
@@ -47,9 +51,9 @@ class Peer:
 
     def step(self) -> None:
         inputs, upstream = next(self.sets)
-        outputs = as_tuple(self.function(*inputs))
-        if outputs[0].requires_grad:
-            torch.autograd.grad(outputs, [tensor for tensor in inputs if tensor.requires_grad], upstream)
+        outputs = tracked(as_tuple(self.function(*inputs)))
+        if outputs:
+            torch.autograd.grad(outputs, tracked(inputs), upstream)
 
     def run(self, steps: int) -> None:
         for _ in range(steps):

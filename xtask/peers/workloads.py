@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -49,12 +49,83 @@ def liger(name: str) -> Any:
     return getattr(importlib.import_module("liger_kernel.transformers.functional"), name)
 
 
-def xent(make: Maker, rows: int, classes: int) -> Workload:
-    def inputs() -> list[Tensor]:
-        return [make.leaf(rows, classes), torch.randint(classes, (rows,), device=make.device)]
+def hard_labels(make: Maker, rows: int, classes: int) -> Callable[[], list[Tensor]]:
+    return lambda: [make.leaf(rows, classes), torch.randint(classes, (rows,), device=make.device)]
 
-    others = {"liger": liger("liger_cross_entropy")} if make.has_liger() else {}
-    return Workload(inputs, lambda logits, target: functional.cross_entropy(logits, target), others)
+
+def xent(make: Maker, rows: int, classes: int, reduction: str = "mean") -> Workload:
+    return Workload(
+        hard_labels(make, rows, classes),
+        lambda logits, target: functional.cross_entropy(logits, target, reduction=reduction),
+        {"liger": partial(liger("liger_cross_entropy"), reduction=reduction)} if make.has_liger() else {},
+    )
+
+
+def xent_unreduced(make: Maker, rows: int, classes: int) -> Workload:
+    return xent(make, rows, classes, "none")
+
+
+def xent_options(make: Maker, rows: int, classes: int) -> Workload:
+    weight = torch.randn(classes, device=make.device).exp()
+
+    def plain(logits: Tensor, target: Tensor) -> Tensor:
+        capped = 30 * torch.tanh(logits.float() / 30)
+        predicted = capped.argmax(-1)
+        z_loss = 0.01 * capped.logsumexp(-1).square().mean()
+        loss = functional.cross_entropy(capped, target, weight, label_smoothing=0.1) + z_loss
+        # Adding zeros keeps the compiler from dropping the extra outputs.
+        return loss + 0 * (predicted == target).float().mean()
+
+    def fused(logits: Tensor, target: Tensor) -> Any:
+        options = {"label_smoothing": 0.1, "lse_square_scale": 0.01, "softcap": 30.0}
+        extras = {"return_z_loss": True, "return_token_accuracy": True, "return_predicted_tokens": True}
+        return liger("liger_cross_entropy")(logits, target, weight, **options, **extras).loss
+
+    return Workload(hard_labels(make, rows, classes), plain, {"liger": fused} if make.has_liger() else {})
+
+
+def xent_soft(make: Maker, rows: int, classes: int) -> Workload:
+    return Workload(
+        lambda: [make.leaf(rows, classes), make.fixed(rows, classes).exp() / classes],
+        lambda logits, labels: functional.cross_entropy(logits, labels),
+    )
+
+
+def xent_softmax(make: Maker, rows: int, classes: int) -> Workload:
+    return Workload(
+        hard_labels(make, rows, classes),
+        lambda logits, target: (functional.cross_entropy(logits, target), logits.detach().softmax(-1)),
+    )
+
+
+def output_layer(make: Maker, tokens: int, width: int, classes: int) -> list[Tensor]:
+    weight = (make.fixed(classes, width) / width**0.5).requires_grad_()
+    return [make.leaf(tokens, width), weight, torch.randint(classes, (tokens,), device=make.device)]
+
+
+def linear_xent(make: Maker, tokens: int, width: int, classes: int) -> Workload:
+    return Workload(
+        partial(output_layer, make, tokens, width, classes),
+        lambda hidden, weight, target: functional.cross_entropy(functional.linear(hidden, weight), target),
+        {"liger": liger("liger_fused_linear_cross_entropy")} if make.has_liger() else {},
+    )
+
+
+def linear_xent_half(make: Maker, tokens: int, width: int, classes: int) -> Workload:
+    def inputs() -> list[Tensor]:
+        hidden, weight, target = output_layer(make, tokens, width, classes)
+        target[torch.randperm(tokens)[: tokens // 2]] = -100
+        return [hidden, weight, target]
+
+    return replace(linear_xent(make, tokens, width, classes), inputs=inputs)
+
+
+def log_probs(make: Maker, tokens: int, width: int, classes: int) -> Workload:
+    def plain(hidden: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        logs = (functional.linear(hidden, weight).float() / 0.7).log_softmax(-1)
+        return logs.gather(-1, target[:, None])[:, 0], -(logs.exp() * logs).sum(-1)
+
+    return Workload(partial(output_layer, make, tokens, width, classes), plain)
 
 
 def norm(make: Maker, rows: int, width: int) -> Workload:
@@ -151,19 +222,15 @@ def square(make: Maker, side: int) -> Workload:
     )
 
 
-WORKLOADS: dict[str, Callable[..., Workload]] = {
-    workload.__name__: workload
-    for workload in (
-        xent,
-        norm,
-        rope,
-        swiglu,
-        sdpa,
-        embed_grad_add,
-        matmul,
-        elementwise,
-        autograd,
-        copy,
-        square,
-    )
-}
+LOSSES = (
+    xent,
+    xent_unreduced,
+    xent_options,
+    xent_soft,
+    xent_softmax,
+    linear_xent,
+    linear_xent_half,
+    log_probs,
+)
+OTHERS = (norm, rope, swiglu, sdpa, embed_grad_add, matmul, elementwise, autograd, copy, square)
+WORKLOADS: dict[str, Callable[..., Workload]] = {workload.__name__: workload for workload in LOSSES + OTHERS}

@@ -40,7 +40,7 @@ pub fn run(options: &Options) -> Result<()> {
         Mode::Poison.select();
     }
     println!("{device} ({description}), seed {}", options.seed);
-    println!("{:<15} {:<6} {:>5} {:>12} {:>10}", "op", "dtype", "cases", "worst error", "its bound");
+    println!("{:<16} {:<6} {:>5} {:>12} {:>10}", "op", "dtype", "cases", "worst error", "its bound");
     let (mut report, mut failed) = (Vec::new(), 0);
     for op in options.selection.ops() {
         let mut groups: Vec<_> = DType::FLOATS
@@ -116,7 +116,7 @@ fn summarise(op: &Op, label: &str, outcomes: &[Outcome]) -> usize {
         .expect("a case");
     let verdict = if failures.is_empty() { "ok" } else { "FAILED" };
     println!(
-        "{:<15} {label:<6} {:>5} {:>12.2e} {:>10.2e}  {verdict}",
+        "{:<16} {label:<6} {:>5} {:>12.2e} {:>10.2e}  {verdict}",
         op.name,
         outcomes.len(),
         worst.error,

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Var,
-    graph::{Backward, Edge, Form, Gradient, Kind, Node},
+    graph::{Backward, Edge, Form, Gradient, Inputs, Kind, Node},
     mode::is_recording,
 };
 
@@ -38,6 +38,12 @@ impl<T: SavedState> SavedState for Option<T> {
 impl<T: SavedState, const N: usize> SavedState for [T; N] {
     fn check(&self, op: &'static str) -> Result<()> {
         self.iter().try_for_each(|saved| saved.check(op))
+    }
+}
+
+impl<A: SavedState, B: SavedState> SavedState for (A, B) {
+    fn check(&self, op: &'static str) -> Result<()> {
+        self.0.check(op).and_then(|()| self.1.check(op))
     }
 }
 
@@ -94,24 +100,44 @@ pub fn apply_many<S: SavedState, G: Into<Gradient>, const I: usize, const O: usi
     + 'static,
 ) -> Result<[Var; O]> {
     const { assert!(I > 0 && O > 0, "an op has an input and an output") };
-    let needs = inputs.map(|input| input.requires_grad() && is_recording());
-    if !needs.contains(&true) {
-        return run(inputs, |ctx, values| Ok(forward(ctx, values, needs)?.0.map(Var::from)));
+    let Some(edges) = edges(op, &inputs)? else {
+        return run(inputs, |ctx, values| Ok(forward(ctx, values, [false; I])?.0.map(Var::from)));
+    };
+    let needs = inputs.map(Var::requires_grad);
+    let (outputs, saved) = run(inputs, |ctx, values| forward(ctx, values, needs))?;
+    Ok(link(op, &inputs, edges, outputs, Arc::new(Recorded::<_, _, I, O> { saved, backward, needs })))
+}
+
+/// The edges to `inputs`, if the op is to be recorded. Taken before forward, which may overwrite an input.
+#[inline(always)]
+pub(crate) fn edges(op: &'static str, inputs: &[&Var]) -> Result<Option<Inputs>> {
+    if !inputs.iter().any(|input| input.requires_grad()) || !is_recording() {
+        return Ok(None);
     }
-    let mut edges = crate::graph::Inputs::new();
+    let mut edges = Inputs::new();
     for input in inputs {
         edges.push(input.checked_edge(op)?.cloned());
     }
-    let (outputs, saved) = run(inputs, |ctx, values| forward(ctx, values, needs))?;
-    let recorded: Arc<dyn Backward> = Arc::new(Recorded::<_, _, I, O> { saved, backward, needs });
+    Ok(Some(edges))
+}
+
+/// Makes an op's node, and its tracked outputs.
+#[inline(always)]
+pub(crate) fn link<const O: usize>(
+    op: &'static str,
+    inputs: &[&Var],
+    edges: Inputs,
+    outputs: [Tensor; O],
+    backward: Arc<dyn Backward>,
+) -> [Var; O] {
     let mut forms = smallvec::SmallVec::new();
     outputs.iter().for_each(|output| forms.push(Form::of(output)));
-    let node = Node::new(op, edges, forms, Kind::Op(Mutex::new(Some(recorded))));
+    let node = Node::new(op, edges, forms, Kind::Op(Mutex::new(Some(backward))));
     let mut edges = std::iter::repeat_n(node, O).enumerate().map(|(output, node)| Edge { node, output });
-    Ok(outputs.map(
+    outputs.map(
         #[inline(always)]
-        |value| Var::produced(value, edges.next(), &inputs),
-    ))
+        |value| Var::produced(value, edges.next(), inputs),
+    )
 }
 
 /// Runs an op that has no gradient. It refuses a tracked input, which would otherwise stop learning unseen.

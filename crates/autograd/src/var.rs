@@ -109,6 +109,12 @@ impl Var {
         self.leaf("grad").ok()?.grad()
     }
 
+    /// The buffer that [`Var::set_main_grad`] gave this leaf. An op's backward may add into it, and then give
+    /// [`Gradient::Zero`](crate::Gradient::Zero).
+    pub fn main_grad(&self) -> Option<Tensor> {
+        self.leaf("main_grad").ok().filter(|leaf| leaf.has_main_grad())?.grad()
+    }
+
     /// Forgets a trainable leaf's gradient, or zeroes its main gradient.
     pub fn zero_grad(&self) -> Result<()> {
         self.leaf("zero_grad")?.zero_grad()

@@ -6,11 +6,15 @@ pub use backfuse_norm::Options as NormOptions;
 pub use backfuse_optim::Options as AdamWOptions;
 pub use backfuse_rope::Tables as RopeTables;
 pub use backfuse_sdpa::{Causal, Options as SdpaOptions};
+pub use backfuse_shard as shard;
 pub use backfuse_tensor::{
     Allocator, Backend, Context, DType, Device, Element, Error, ForeignMemory, Layout, Result, SavedTensor,
     Scalar, Tensor,
 };
-pub use backfuse_xent::{Options as XentOptions, Reduction};
+pub use backfuse_xent::{
+    Extras, Options as XentOptions, Reduction, Returns,
+    linear::{Chunking, LogProbOptions},
+};
 pub use half::{bf16, f16};
 
 /// The ops on plain [`Tensor`]s. They know nothing of graphs, and each is also a crate of its own.

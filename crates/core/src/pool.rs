@@ -57,6 +57,8 @@ pub struct Pool<B> {
     idle: Mutex<Idle<B>>,
     live: AtomicUsize,
     peak: AtomicUsize,
+    /// From before the last reset. It still says how much is worth keeping.
+    earlier_peak: AtomicUsize,
 }
 
 struct Idle<B> {
@@ -69,7 +71,12 @@ struct Idle<B> {
 impl<B> Default for Pool<B> {
     fn default() -> Self {
         let idle = Idle { blocks: FxHashMap::default(), bytes: 0, clock: 0 };
-        Pool { idle: Mutex::new(idle), live: AtomicUsize::new(0), peak: AtomicUsize::new(0) }
+        Pool {
+            idle: Mutex::new(idle),
+            live: AtomicUsize::new(0),
+            peak: AtomicUsize::new(0),
+            earlier_peak: AtomicUsize::new(0),
+        }
     }
 }
 
@@ -87,7 +94,7 @@ impl<B> Pool<B> {
         let block = reused.or_else(|| {
             // Shapes that never come back would otherwise pin their blocks for ever.
             let Usage { live, peak } = self.usage();
-            let wanted = live.saturating_add(size);
+            let (wanted, peak) = (live.saturating_add(size), peak.max(self.earlier_peak.load(Relaxed)));
             self.trim(peak.max(wanted).saturating_mul(2).saturating_sub(wanted));
             allocate(size).or_else(|| {
                 self.trim(0);
@@ -136,6 +143,11 @@ impl<B> Pool<B> {
         self.live.fetch_sub(bytes, Relaxed);
     }
 
+    /// Starts the reported peak again from what is handed out now.
+    pub fn reset_peak(&self) {
+        self.earlier_peak.fetch_max(self.peak.swap(self.live.load(Relaxed), Relaxed), Relaxed);
+    }
+
     /// What is handed out now, and the most that ever was.
     pub fn usage(&self) -> Usage {
         Usage { live: self.live.load(Relaxed), peak: self.peak.load(Relaxed) }
@@ -150,9 +162,18 @@ impl<B> Idle<B> {
     }
 }
 
+/// The largest request whose block takes at most `bytes`.
+pub fn largest_within(bytes: usize) -> usize {
+    bytes - bytes % size_step(bytes).unwrap_or(1)
+}
+
 /// Sixteen sizes per power of two: similar requests share blocks, and at most 6% is wasted.
 fn size_class(bytes: usize) -> Option<usize> {
-    bytes.max(1).checked_next_multiple_of((bytes.checked_next_power_of_two()? / 32).max(512))
+    bytes.max(1).checked_next_multiple_of(size_step(bytes)?)
+}
+
+fn size_step(bytes: usize) -> Option<usize> {
+    Some((bytes.checked_next_power_of_two()? / 32).max(512))
 }
 
 #[cfg(test)]

@@ -52,6 +52,18 @@ impl Real {
         Real::computed(value, self.error / (1.0 + self.value) + 2.0 * UNIT * value.abs())
     }
 
+    /// The natural logarithm.
+    pub fn ln(self) -> Real {
+        let value = self.value.ln();
+        Real::computed(value, self.error / self.value.abs() + 4.0 * UNIT * value.abs())
+    }
+
+    /// The hyperbolic tangent.
+    pub fn tanh(self) -> Real {
+        let (value, steepest) = (self.value.tanh(), (self.value.abs() - self.error).max(0.0).tanh());
+        Real::computed(value, self.error * (1.0 - steepest * steepest) + 6.0 * UNIT * value.abs())
+    }
+
     /// The square root.
     pub fn sqrt(self) -> Real {
         let value = self.value.sqrt();

@@ -98,6 +98,11 @@ pub fn usage() -> Usage {
     POOL.usage()
 }
 
+/// Starts the peak of [`usage`] again.
+pub fn reset_peak() {
+    POOL.reset_peak();
+}
+
 /// Returns the pool's idle blocks to the system.
 pub fn release_idle() {
     POOL.trim(0);

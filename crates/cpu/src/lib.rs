@@ -7,6 +7,6 @@ pub mod parallel;
 pub mod product;
 pub mod simd;
 
-pub use buffer::{Buffer, release_idle, usage};
+pub use buffer::{Buffer, release_idle, reset_peak, usage};
 pub use floats::{Floats, FloatsMut};
 pub use matrix::{Matrix, MatrixMut, convert};

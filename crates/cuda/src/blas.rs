@@ -44,6 +44,12 @@ pub struct Gemm {
     pub operands: [GemmOperand; 3],
     /// Whether f32 inputs may be cut to TF32.
     pub allow_tf32: bool,
+    /// Whether the product is added to what `out` holds.
+    pub accumulate: bool,
+    /// Whether `cols` numbers of `out`'s dtype are added to each row.
+    pub has_bias: bool,
+    /// The bytes of scratch that it may use.
+    pub workspace: usize,
 }
 
 impl Gemm {
@@ -64,9 +70,11 @@ struct Plan {
     /// cuBLASLt's A, B and C, which are our right, left and out: it works column-major, on outᵀ = rightᵀ · leftᵀ.
     layouts: [sys::cublasLtMatrixLayout_t; 3],
     algorithm: sys::cublasLtMatmulAlgo_t,
+    /// Held from setting the bias's address in `description` until the product is queued.
+    bias_turn: Mutex<()>,
 }
 
-// SAFETY: a finished plan is only read.
+// SAFETY: a finished plan is only read, except under `bias_turn`.
 unsafe impl Send for Plan {}
 // SAFETY: as above.
 unsafe impl Sync for Plan {}
@@ -75,8 +83,8 @@ impl Stream {
     /// Queues `gemm` on the addresses of left, right and out.
     ///
     /// # Safety
-    /// The addresses must hold what `gemm` describes, and `workspace` [`Gemm::WORKSPACE`] bytes, aligned to 256.
-    pub unsafe fn gemm(&self, gemm: &Gemm, addresses: [u64; 3], workspace: u64) -> Result<()> {
+    /// The addresses must hold what `gemm` describes. `bias` and `workspace` must be aligned to 256 bytes.
+    pub unsafe fn gemm(&self, gemm: &Gemm, addresses: [u64; 3], bias: u64, workspace: u64) -> Result<()> {
         let failure = |CublasError(status)| Error::Vendor {
             call: "cuBLASLt",
             message: format!("{status:?} for {gemm:?}"),
@@ -94,10 +102,14 @@ impl Stream {
             let GemmOperand { dtype, batch_stride, .. } = gemm.operands[index];
             1 << (addresses[index] | (batch_stride * dtype.size()) as u64 | 256).trailing_zeros()
         });
-        let plan = blas.plan(gemm, alignments).map_err(failure)?;
+        let plan = blas.plan(gemm, alignments, bias).map_err(failure)?;
+        let _turn = gemm.has_bias.then(|| plan.bias_turn.lock());
+        if gemm.has_bias {
+            plan.set_bias(bias).map_err(failure)?;
+        }
         let [left, right, out] = addresses.map(|address| address as *mut c_void);
-        let ([a, b, c], one, zero) = (plan.layouts, 1.0f32, 0.0f32);
-        let (alpha, beta) = ((&raw const one).cast(), (&raw const zero).cast());
+        let ([a, b, c], one, old_share) = (plan.layouts, 1.0f32, f32::from(gemm.accumulate));
+        let (alpha, beta) = ((&raw const one).cast(), (&raw const old_share).cast());
         // SAFETY: the caller's promise.
         unsafe {
             let (workspace, stream) = (workspace as *mut c_void, self.raw().cast());
@@ -117,7 +129,7 @@ impl Stream {
                 c,
                 algorithm,
                 workspace,
-                Gemm::WORKSPACE,
+                gemm.workspace,
                 stream,
             )
         }
@@ -126,7 +138,7 @@ impl Stream {
 }
 
 impl Blas {
-    fn plan(&self, gemm: &Gemm, alignments: [u32; 3]) -> Result<Arc<Plan>, CublasError> {
+    fn plan(&self, gemm: &Gemm, alignments: [u32; 3], bias: u64) -> Result<Arc<Plan>, CublasError> {
         let mut plans = self.plans.lock();
         if let Some(plan) = plans.get(&(*gemm, alignments)) {
             return Ok(plan.clone());
@@ -135,7 +147,10 @@ impl Blas {
             plans.clear();
         }
         let mut plan = Plan::describe(gemm)?;
-        plan.algorithm = self.choose_algorithm(&plan, alignments)?;
+        if gemm.has_bias {
+            plan.set_bias(bias)?;
+        }
+        plan.algorithm = self.choose_algorithm(&plan, alignments, gemm.workspace)?;
         Ok(plans.entry((*gemm, alignments)).or_insert(Arc::new(plan)).clone())
     }
 
@@ -143,6 +158,7 @@ impl Blas {
         &self,
         plan: &Plan,
         [left, right, out]: [u32; 3],
+        workspace: usize,
     ) -> Result<sys::cublasLtMatmulAlgo_t, CublasError> {
         let preference = result::create_matmul_pref()?;
         // Split sums must be combined in f32, not in the output's dtype.
@@ -153,10 +169,7 @@ impl Blas {
                 result::set_matmul_pref_attribute(preference, attribute, value.as_ptr().cast(), value.len())
             };
             let choose = || {
-                set(
-                    Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                    &(Gemm::WORKSPACE as u64).to_ne_bytes(),
-                )?;
+                set(Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &(workspace as u64).to_ne_bytes())?;
                 set(Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &in_f32.to_ne_bytes())?;
                 set(Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, &right.to_ne_bytes())?;
                 set(Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, &left.to_ne_bytes())?;
@@ -183,22 +196,14 @@ impl Plan {
             description: result::create_matmul_desc(compute, sys::cudaDataType::CUDA_R_32F)?,
             layouts: [std::ptr::null_mut(); 3],
             algorithm: sys::cublasLtMatmulAlgo_t { data: [0; 8] },
+            bias_turn: Mutex::new(()),
         };
-        for (attribute, operand) in [
-            (DescAttribute::CUBLASLT_MATMUL_DESC_TRANSA, right),
-            (DescAttribute::CUBLASLT_MATMUL_DESC_TRANSB, left),
-        ] {
-            // CUBLAS_OP_N is 0 and CUBLAS_OP_T is 1.
-            let operation = i32::from(operand.transposed);
-            // SAFETY: the attribute is an i32.
-            unsafe {
-                result::set_matmul_desc_attribute(
-                    plan.description,
-                    attribute,
-                    (&raw const operation).cast(),
-                    4,
-                )
-            }?;
+        // CUBLAS_OP_N is 0 and CUBLAS_OP_T is 1.
+        plan.set(DescAttribute::CUBLASLT_MATMUL_DESC_TRANSA, &i32::from(right.transposed).to_ne_bytes())?;
+        plan.set(DescAttribute::CUBLASLT_MATMUL_DESC_TRANSB, &i32::from(left.transposed).to_ne_bytes())?;
+        if gemm.has_bias {
+            let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS as u32;
+            plan.set(DescAttribute::CUBLASLT_MATMUL_DESC_EPILOGUE, &epilogue.to_ne_bytes())?;
         }
         let matrices =
             [(right, gemm.depth, gemm.cols), (left, gemm.rows, gemm.depth), (out, gemm.rows, gemm.cols)];
@@ -228,6 +233,17 @@ impl Plan {
             }
         }
         Ok(plan)
+    }
+
+    fn set_bias(&self, address: u64) -> Result<(), CublasError> {
+        self.set(DescAttribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, &address.to_ne_bytes())
+    }
+
+    fn set(&self, attribute: DescAttribute, value: &[u8]) -> Result<(), CublasError> {
+        // SAFETY: cuBLASLt copies the value, and refuses one of the wrong size.
+        unsafe {
+            result::set_matmul_desc_attribute(self.description, attribute, value.as_ptr().cast(), value.len())
+        }
     }
 }
 

@@ -155,6 +155,11 @@ impl Gpu {
         self.pool.usage()
     }
 
+    /// Starts the peak of [`Gpu::usage`] again.
+    pub fn reset_peak(&self) {
+        self.pool.reset_peak();
+    }
+
     /// Returns the pool's idle blocks to the driver.
     pub fn release_idle(&self) {
         self.pool.trim(0);

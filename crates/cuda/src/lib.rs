@@ -9,6 +9,7 @@ mod fault;
 mod gpu;
 mod launch;
 mod libraries;
+mod nccl;
 mod stream;
 
 pub use blas::{Gemm, GemmOperand};
@@ -17,6 +18,7 @@ pub use compile::{Program, Source};
 pub use fault::FaultSite;
 pub use gpu::{Gpu, Specs, device_count};
 pub use launch::{Arg, Grid};
+pub use nccl::{Communicator, NcclId};
 pub use stream::Stream;
 
 /// Elements of `dtype` in the widest access of at most 16 bytes that divides `width`.

@@ -24,6 +24,17 @@ pub fn load_cublaslt() -> Result<()> {
         .copied()
 }
 
+/// Opens NCCL. `cudarc` does not know the file name that pip's wheel has, so this is not left to it.
+pub fn load_nccl() -> Result<libloading::Library> {
+    const FILE: &str = "libnccl.so.2";
+    fn open() -> Result<libloading::Library, libloading::Error> {
+        // SAFETY: this runs the initialisers of NVIDIA's own library.
+        unsafe { libloading::Library::new(FILE) }
+    }
+    load(&[FILE], "nvidia-nccl-cu13", || open().map(std::mem::forget).is_ok())?;
+    open().map_err(|error| Error::unavailable("NCCL", error))
+}
+
 fn load(files: &[&str], package: &str, is_present: unsafe fn() -> bool) -> Result<()> {
     // SAFETY: this runs the initialisers of NVIDIA's own library.
     let present = || unsafe { is_present() };

@@ -89,6 +89,12 @@ template <class T> struct Heads {
     }
 };
 
+// An f32 field of an argument, where the host gives each field a whole word.
+struct alignas(8) Number {
+    float value;
+    DEVICE operator float() const { return value; }
+};
+
 // A number that the host gave, or that lies in device memory.
 struct Scalar {
     const float* address;

@@ -1,8 +1,8 @@
 //! Bringing a tensor into the layout that a kernel wants, copying only when a view cannot.
 
-use backfuse_tensor::{Context, Result, Tensor};
+use backfuse_tensor::{Context, Error, Result, Tensor, dims};
 
-use crate::cast;
+use crate::{cast, copy};
 
 /// `input` in row-major order with no gaps.
 pub fn contiguous(ctx: &Context, input: &Tensor) -> Result<Tensor> {
@@ -23,4 +23,24 @@ pub fn aligned_rows(ctx: &Context, input: &Tensor, elements: usize) -> Result<Te
 pub fn as_matrix(ctx: &Context, input: &Tensor, elements: usize) -> Result<Tensor> {
     let (&width, others) = input.shape().split_last().unwrap_or((&1, &[]));
     aligned_rows(ctx, &reshape(ctx, input, &[others.iter().product(), width])?, elements)
+}
+
+/// `parts` end to end along `axis`. They have one dtype, and the same lengths on every other axis.
+pub fn concat(ctx: &Context, parts: &[&Tensor], axis: usize) -> Result<Tensor> {
+    let first = parts.first().ok_or_else(|| Error::argument("concat", "parts", "empty", "at least one"))?;
+    let (check, mut shape, mut total) = (ctx.begin("concat", first), dims(first.shape()), 0usize);
+    check.option(axis < shape.len(), "axis", axis, "an axis of the parts")?;
+    for part in parts {
+        shape[axis] = part.shape().get(axis).copied().unwrap_or(shape[axis]);
+        check.shape("parts", part, &shape)?;
+        check.dtype("parts", part, first.dtype())?;
+        total = total.saturating_add(shape[axis]);
+    }
+    shape[axis] = total;
+    let (out, mut start) = (ctx.empty(&shape, first.dtype())?, 0);
+    for part in parts {
+        copy(ctx, &out.narrow(axis, start, part.shape()[axis])?, part)?;
+        start += part.shape()[axis];
+    }
+    Ok(out)
 }

@@ -6,10 +6,8 @@ mod map;
 mod random;
 mod sum;
 
-pub use arrange::{aligned_rows, as_matrix, contiguous, reshape};
-pub use map::{
-    accumulate, add, cast, copy, discard_if_faulted, exp, fill, full, mul, mul_as, mul_assign, scale,
-};
+pub use arrange::{aligned_rows, as_matrix, concat, contiguous, reshape};
+pub use map::{accumulate, cast, copy, discard_if_faulted, fill, full, functions::*, mul_assign};
 pub use random::randn;
 pub use sum::{mean, sum, sum_of_squares, sum_to};
 

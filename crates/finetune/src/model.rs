@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use backfuse::{
-    Causal, DType, NormOptions, RopeTables, SdpaOptions, Tensor, Var, XentOptions, cross_entropy, embedding,
-    rms_norm, rope, sdpa, swiglu,
+    Causal, Chunking, Head, NormOptions, RopeTables, SdpaOptions, Tensor, Var, XentOptions, embedding,
+    linear_cross_entropy, rms_norm, rope, sdpa, swiglu,
 };
 
 use crate::{Batch, Config, Lora, Weights};
@@ -42,15 +42,9 @@ impl Llama {
             x = x.add(&self.mlp(&self.norm(&x, &format!("{layer}.post_attention_layernorm"))?, &layer)?)?;
         }
         let head = if self.config.tied { table } else { self.weights.get(HEAD)? };
-        let logits = self.norm(&x, "model.norm")?.linear(head)?;
-        // Nothing else reads the logits, so their gradient takes their place.
-        let options = XentOptions {
-            loss_dtype: Some(DType::F32),
-            in_place: true,
-            overwrite_logits: true,
-            ..Default::default()
-        };
-        Ok(cross_entropy(&logits, &upload(&batch.targets)?, options)?)
+        let chunking = Chunking { most_kept: Some(batch.tokens()), ..Chunking::default() };
+        let (hidden, head) = (self.norm(&x, "model.norm")?, Head { weight: head, bias: None, chunking });
+        Ok(linear_cross_entropy(&hidden, head, &upload(&batch.targets)?, XentOptions::default())?)
     }
 
     fn attention(&self, x: &Var, layer: &str, tables: &RopeTables) -> Result<Var> {

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use backfuse_cpu::{
-    Floats, Matrix, MatrixMut, convert, parallel,
+    Floats, Matrix, MatrixMut, parallel,
     product::{Left, OUTER_MULTIPLE, Packing, Product, panel_width, transpose},
+    simd::{self, Kernel, Simd, Stores, Vectors},
 };
-use backfuse_tensor::{Context, DType, Result, Tensor};
+use backfuse_tensor::{Context, DType, Reader, Result};
 
-use crate::Operand;
+use crate::{Destination, Epilogue, Operand};
 
 // The largest tile, and the words of depth packed at a time. Larger tiles repack their operands less often.
 const TILE_ROWS: usize = 528;
@@ -18,14 +19,19 @@ const SLAB_WORDS: usize = 288;
 /// Multiply-adds that cost about as much as touching one element.
 const PRODUCTS_PER_ELEMENT: usize = 16;
 
-pub fn product(ctx: &Context, left: &Operand, right: &Operand, out: &Tensor) -> Result<()> {
+pub fn product(ctx: &Context, left: &Operand, right: &Operand, to: Destination<'_>) -> Result<()> {
+    let out = to.out;
     let (batch, rows, depth, cols) =
         (left.tensor.shape()[0], left.tensor.shape()[1], left.tensor.shape()[2], out.shape()[1]);
     let work =
         out.numel().saturating_mul(depth) / PRODUCTS_PER_ELEMENT + left.tensor.numel() + right.tensor.numel();
     let workers = parallel::workers(work);
     let plan = Plan::new(Packing::for_dtype(left.tensor.dtype()), [batch, rows, depth, cols], workers);
-    let scratch = ctx.empty(&[workers, parallel::scratch_len(&plan.scratch_lens())], DType::F32)?;
+    let share = parallel::scratch_len(&plan.scratch_lens());
+    let workers = workers.min(to.workspace / (4 * share)).max(1);
+    let scratch = ctx.empty(&[workers, share], DType::F32)?;
+    let bias = if let Epilogue::Bias(bias) = to.epilogue { Some(bias.read()?) } else { None };
+    let (bias, accumulate) = (bias.as_ref().map(Reader::floats), matches!(to.epilogue, Epilogue::Accumulate));
     let (left_data, right_data, mut out) = (left.tensor.read()?, right.tensor.read()?, out.write()?);
     let tiles = out.matrix().bands(rows).flat_map(|(first, matrix)| {
         matrix.tiles(plan.height, plan.width).map(move |tile| (first / rows, tile))
@@ -38,7 +44,11 @@ pub fn product(ctx: &Context, left: &Operand, right: &Operand, out: &Tensor) -> 
             let left = Strip::new(left, left_data.floats(), index, !left.transposed, row..row + tile.rows());
             let right =
                 Strip::new(right, right_data.floats(), index, right.transposed, col..col + tile.cols());
-            plan.fill_tile(scratch, &left, &right, tile);
+            let sums = plan.sum_tile(scratch, &left, &right, [tile.rows(), tile.cols()]);
+            simd::run(
+                Stores::Cached,
+                Finish { sums, bias: bias.map(|bias| bias.skip(col)), accumulate, tile },
+            );
         },
     );
     Ok(())
@@ -89,9 +99,15 @@ impl Plan {
         [self.height * self.sums_pitch(), self.step_pitch() * self.row_pitch(), panel, panel]
     }
 
-    fn fill_tile(&self, scratch: &mut [f32], left: &Strip<'_>, right: &Strip<'_>, tile: MatrixMut<'_>) {
+    fn sum_tile<'a>(
+        &self,
+        scratch: &'a mut [f32],
+        left: &Strip<'_>,
+        right: &Strip<'_>,
+        [rows, cols]: [usize; 2],
+    ) -> Matrix<'a> {
         let [sums, left_words, panel, panel_rows] = parallel::carve(scratch, self.scratch_lens());
-        let (packing, rows, cols, panel_pitch) = (self.packing, tile.rows(), tile.cols(), panel_width());
+        let (packing, panel_pitch) = (self.packing, panel_width());
         for start in (0..self.depth).step_by(self.slab) {
             let slab = start..self.depth.min(start + self.slab);
             let depth = packing.words(slab.len());
@@ -123,7 +139,35 @@ impl Plan {
                 });
             }
         }
-        convert(Matrix { data: Floats::from(&*sums), rows, cols, pitch: self.sums_pitch() }, 1.0, tile);
+        Matrix { data: Floats::from(&*sums), rows, cols, pitch: self.sums_pitch() }
+    }
+}
+
+/// The epilogue, and the rounding.
+struct Finish<'a> {
+    sums: Matrix<'a>,
+    bias: Option<Floats<'a>>,
+    accumulate: bool,
+    tile: MatrixMut<'a>,
+}
+
+impl Kernel for Finish<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(mut self, vectors: Vectors<S>) {
+        for row in 0..self.tile.rows() {
+            let sums = self.sums.row(row);
+            vectors.output_blocks(
+                &mut self.tile.row(row),
+                #[inline(always)]
+                |block, out| {
+                    let mut value = block.load(sums);
+                    if let Some(addend) = if self.accumulate { Some(out.read()) } else { self.bias } {
+                        value += block.load(addend);
+                    }
+                    block.store(out, value);
+                },
+            );
+        }
     }
 }
 

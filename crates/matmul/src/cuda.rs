@@ -1,9 +1,9 @@
 use std::sync::Arc;
 
 use backfuse_cuda::{Gemm, GemmOperand, Stream};
-use backfuse_tensor::{Context, DType, Result, Tensor};
+use backfuse_tensor::{Context, DType, Result};
 
-use crate::{Operand, Options};
+use crate::{Destination, Epilogue, Operand, Options};
 
 /// cuBLASLt puts the batch on a grid axis, which ends here.
 const LARGEST_BATCH: usize = 65535;
@@ -13,7 +13,7 @@ pub fn product(
     stream: &Arc<Stream>,
     left: &Operand,
     right: &Operand,
-    out: &Tensor,
+    Destination { out, epilogue, workspace }: Destination<'_>,
     options: Options,
 ) -> Result<()> {
     let (batch, rows, depth, cols) =
@@ -28,12 +28,13 @@ pub fn product(
     let result = GemmOperand {
         dtype: out.dtype(),
         transposed: false,
-        pitch: cols,
+        pitch: if out.shape()[0] == 1 { cols } else { out.strides()[0] },
         batch_stride: batch_stride(rows * cols),
     };
     let operands = [describe(left), describe(right), result];
     let starts = [left.tensor.address(stream)?, right.tensor.address(stream)?, out.address_mut(stream)?];
-    let workspace = ctx.empty(&[Gemm::WORKSPACE / 4], DType::F32)?;
+    let workspace = ctx.empty(&[workspace.min(Gemm::WORKSPACE) / 4], DType::F32)?;
+    let bias = if let Epilogue::Bias(bias) = epilogue { bias.address(stream)? } else { 0 };
     for first in (0..batch).step_by(LARGEST_BATCH) {
         let gemm = Gemm {
             batch: LARGEST_BATCH.min(batch - first),
@@ -42,12 +43,15 @@ pub fn product(
             depth,
             operands,
             allow_tf32: options.allow_tf32,
+            accumulate: matches!(epilogue, Epilogue::Accumulate),
+            has_bias: bias != 0,
+            workspace: workspace.bytes(),
         };
         let addresses = std::array::from_fn(|i| {
             starts[i] + (first * operands[i].batch_stride * operands[i].dtype.size()) as u64
         });
         // SAFETY: the description was made from these tensors' layouts.
-        unsafe { stream.gemm(&gemm, addresses, workspace.address_mut(stream)?) }?;
+        unsafe { stream.gemm(&gemm, addresses, bias, workspace.address_mut(stream)?) }?;
     }
     Ok(())
 }

@@ -93,6 +93,71 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<[Opti
     Ok([saved.inputs[1].as_ref().map(grad_a).transpose()?, saved.inputs[0].as_ref().map(grad_b).transpose()?])
 }
 
+/// What becomes of a product's f32 sums before they are rounded.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Epilogue<'a> {
+    /// Nothing.
+    #[default]
+    None,
+    /// Each row gains this vector, which has the output's dtype.
+    Bias(&'a Tensor),
+    /// They gain what the output holds.
+    Accumulate,
+}
+
+/// Where [`product_into`] writes, and how.
+#[derive(Clone, Copy, Debug)]
+pub struct Destination<'a> {
+    /// `[M, N]` with dense rows, in f32 or the inputs' dtype.
+    pub out: &'a Tensor,
+    /// What is added.
+    pub epilogue: Epilogue<'a>,
+    /// The bytes of scratch that the product may use. One CPU thread needs up to 2 MiB, whatever this says.
+    pub workspace: usize,
+}
+
+/// `a [M, K] · b [K, N]`, with K at least 1, into a tensor of the caller's.
+pub fn product_into(
+    ctx: &Context,
+    a: &Tensor,
+    b: &Tensor,
+    to: Destination<'_>,
+    options: Options,
+) -> Result<()> {
+    let (check, out) = (ctx.begin(OP, a), to.out);
+    check.float("a", a)?;
+    let ([rows, depth], [_, cols]) = (check.axes("a", a, "[M, K]")?, check.axes("b", b, "[K, N]")?);
+    check.require(depth > 0, "a", a, "at least one column")?;
+    check.shape("b", b, &[depth, cols])?;
+    check.dtype("b", b, a.dtype())?;
+    check.shape("out", out, &[rows, cols])?;
+    check.require([a.dtype(), DType::F32].contains(&out.dtype()), "out", out, "f32 or the inputs' dtype")?;
+    check.writable("out", out)?;
+    let is_apart = !out.shares_storage(a) && !out.shares_storage(b);
+    check.require(is_apart && out.has_aligned_rows(1), "out", out, "dense rows, apart from the inputs")?;
+    let epilogue = match to.epilogue {
+        Epilogue::Bias(bias) => {
+            check.shape("bias", bias, &[cols])?;
+            check.dtype("bias", bias, out.dtype())?;
+            // A copy is dense, aligned, and apart from the output.
+            Epilogue::Bias(&cast(ctx, bias, bias.dtype())?)
+        }
+        other => other,
+    };
+    if out.numel() == 0 {
+        return Ok(());
+    }
+    let (left, right) = (a.broadcast_to(&[1, rows, depth])?, b.broadcast_to(&[1, depth, cols])?);
+    run(ctx, &Operand::new(ctx, left)?, &Operand::new(ctx, right)?, Destination { epilogue, ..to }, options)
+}
+
+fn run(ctx: &Context, left: &Operand, right: &Operand, to: Destination<'_>, options: Options) -> Result<()> {
+    match ctx.backend() {
+        Backend::Cpu => cpu::product(ctx, left, right, to),
+        Backend::Cuda(stream) => cuda::product(ctx, stream, left, right, to, options),
+    }
+}
+
 /// `[batch, rows, cols]` with dense rows or, if `transposed`, dense columns.
 struct Operand {
     tensor: Tensor,
@@ -133,10 +198,13 @@ fn product(ctx: &Context, a: &Tensor, b: &Tensor, dtype: DType, options: Options
     };
     let (left, right, flat) =
         (operand(a, rows, depth)?, operand(b, depth, cols)?, out.view(&[batch * rows, cols])?);
-    match ctx.backend() {
-        Backend::Cpu => cpu::product(ctx, &left, &right, &flat)?,
-        Backend::Cuda(stream) => cuda::product(ctx, stream, &left, &right, &flat, options)?,
-    }
+    run(
+        ctx,
+        &left,
+        &right,
+        Destination { out: &flat, epilogue: Epilogue::None, workspace: usize::MAX },
+        options,
+    )?;
     Ok(out)
 }
 

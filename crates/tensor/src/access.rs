@@ -73,6 +73,16 @@ impl Tensor {
         self.address(stream)
     }
 
+    /// As [`Tensor::address`], or null for an input that is not given.
+    pub fn optional_address(tensor: Option<&Tensor>, stream: &Arc<Stream>) -> Result<u64> {
+        tensor.map_or(Ok(0), |tensor| tensor.address(stream))
+    }
+
+    /// As [`Tensor::address_mut`], or null for an output that nobody wants.
+    pub fn optional_address_mut(tensor: Option<&Tensor>, stream: &Arc<Stream>) -> Result<u64> {
+        tensor.map_or(Ok(0), |tensor| tensor.address_mut(stream))
+    }
+
     /// A matrix with dense rows, as device code's `Rows<const T>`.
     pub fn rows_arg(&self, stream: &Arc<Stream>) -> Result<(u64, usize)> {
         Ok((self.address(stream)?, self.strides()[0]))

@@ -63,6 +63,15 @@ impl Device {
         })
     }
 
+    /// Starts the peak of [`Device::memory`] again from what is held now.
+    pub fn reset_peak_memory(self) -> Result<()> {
+        match self {
+            Device::Cpu => backfuse_cpu::reset_peak(),
+            Device::Cuda(ordinal) => Gpu::get(ordinal)?.reset_peak(),
+        }
+        Ok(())
+    }
+
     /// Returns the memory that the pool keeps for reuse to the system.
     pub fn release_idle_memory(self) -> Result<()> {
         match self {

@@ -3,12 +3,12 @@
 mod adamw;
 mod elementwise;
 mod embed;
+mod loss;
 mod matmul;
 mod norm;
 mod rope;
 mod sdpa;
 mod swiglu;
-mod xent;
 
 use backfuse::DType;
 use proptest::{prelude::*, sample::select};
@@ -16,8 +16,25 @@ use proptest::{prelude::*, sample::select};
 use crate::Op;
 
 /// Every op.
-pub static OPS: [Op; 9] =
-    [xent::OP, norm::OP, rope::OP, swiglu::OP, sdpa::OP, embed::OP, matmul::OP, elementwise::OP, adamw::OP];
+pub static OPS: [Op; 17] = [
+    loss::logits::PLAIN,
+    loss::logits::UNREDUCED,
+    loss::logits::OPTIONS,
+    loss::logits::SOFT_LABELS,
+    loss::logits::SOFTMAX,
+    loss::linear::LOSS,
+    loss::linear::HALF_IGNORED,
+    loss::linear::LOG_PROBS,
+    loss::sharded::OP,
+    norm::OP,
+    rope::OP,
+    swiglu::OP,
+    sdpa::OP,
+    embed::OP,
+    matmul::OP,
+    elementwise::OP,
+    adamw::OP,
+];
 
 /// Mostly small, sometimes 0 or 1, and now and then up to `most`.
 fn size(most: usize) -> impl Strategy<Value = usize> + Clone {

@@ -1,6 +1,9 @@
 //! The CPU refuses a bad index at once. An accelerator reports it at the next read, and changes nothing until then.
 
-use backfuse::{AdamW, AdamWOptions, Context, DType, Error, embedding, ops::embed_grad_add::embed_grad_add};
+use backfuse::{
+    AdamW, AdamWOptions, Chunking, Context, DType, Error, Head, XentOptions, embedding, linear_cross_entropy,
+    ops::embed_grad_add::embed_grad_add,
+};
 
 use crate::{alone_on_every_device, common::*};
 
@@ -55,6 +58,32 @@ fn a_step_with_a_bad_target_changes_no_gradient_and_no_weight() {
             // Only a first step moves by exactly the learning rate, so the skipped one was not counted.
             optimiser.step()?;
             assert_close(logits.value(), &[1e-3, -1e-3, 1e-3, -1e-3]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_fused_loss_leaves_a_main_gradient_alone_after_a_bad_target_or_a_broken_promise() {
+    alone_on_every_device(|on| {
+        let faults =
+            [([0, 100, 0], None, "row 1 has index 100"), ([0, -100, 0], Some(1), "`most_kept`: row 2")];
+        for (targets, most_kept, message) in faults {
+            for (most_tokens, recompute) in [(None, false), (Some(1), false), (Some(1), true)] {
+                let (hidden, weight) =
+                    (on.full(&[3, 8], 1.0, DType::Bf16), on.full(&[100, 8], 0.0, DType::Bf16).trainable()?);
+                weight.set_main_grad(on.full(weight.shape(), 1.0, DType::F32).value().clone())?;
+                let head = Head {
+                    chunking: Chunking { most_tokens, most_kept, recompute, ..Chunking::default() },
+                    ..Head::from(&weight)
+                };
+                let step = linear_cross_entropy(&hidden, head, &on.ids(&targets), XentOptions::default())
+                    .and_then(|loss| loss.backward());
+                let error =
+                    step.and_then(|()| Context::current(on.0)?.synchronize()).unwrap_err().to_string();
+                assert!(error.contains(message), "{error}");
+                assert_all(&grad(&weight), 1.0);
+            }
         }
         Ok(())
     });

@@ -3,9 +3,9 @@
 use std::sync::{Arc, Mutex};
 
 use backfuse::{
-    AdamW, AdamWOptions, Allocator, Backend, Context, DType, Device, ForeignMemory, NormOptions, Result,
-    RopeTables, SdpaOptions, Tensor, Var, XentOptions, cross_entropy, embedding, rms_norm, rope, sdpa,
-    swiglu,
+    AdamW, AdamWOptions, Allocator, Backend, Chunking, Context, DType, Device, ForeignMemory, Head,
+    NormOptions, Result, RopeTables, SdpaOptions, Tensor, Var, XentOptions, cross_entropy, embedding,
+    linear_cross_entropy, rms_norm, rope, sdpa, swiglu,
 };
 use cudarc::driver::{result, sys};
 
@@ -45,6 +45,7 @@ fn trainer(on: On) -> Result<(impl FnMut() -> Result<()>, Var)> {
     let (table, weight) =
         (on.randn(&[40, 64], 0, DType::Bf16).trainable()?, on.randn(&[64], 1, DType::Bf16).trainable()?);
     let (ids, tables) = (on.ids(&[3, 1, 4, 1, 5, 9, 2, 6]), RopeTables::new(0..8, 64, 1e4, on.0)?);
+    let targets = on.ids(&[1, 4, 1, -100, 9, 2, 6, 5]);
     let options = AdamWOptions { lr: on.tensor(&[0.05f32], &[]).into(), ..Default::default() };
     let (mut optimiser, trained) = (AdamW::new(&[table.clone(), weight.clone()], options)?, table.clone());
     let step = move || {
@@ -52,7 +53,20 @@ fn trainer(on: On) -> Result<(impl FnMut() -> Result<()>, Var)> {
             rms_norm(&embedding(&table, &ids)?, &weight, NormOptions::default())?.reshape(&[1, 1, 8, 64])?;
         let (q, k) = rope(&x, &x, &tables)?;
         let mixed = swiglu(&sdpa(&q, &k, &x, SdpaOptions::default())?, &x)?.reshape(&[8, 64])?;
-        cross_entropy(&mixed.linear(&table)?, &ids, XentOptions::default())?.backward()?;
+        let head = Head {
+            chunking: Chunking { most_tokens: Some(4), most_kept: Some(7), ..Chunking::default() },
+            ..Head::from(&table)
+        };
+        let fused = linear_cross_entropy(
+            &mixed,
+            head,
+            &targets,
+            XentOptions { label_smoothing: 0.1, ..XentOptions::default() },
+        )?;
+        cross_entropy(&mixed.linear(&table)?, &ids, XentOptions::default())?
+            .cast(DType::F32)?
+            .add(&fused)?
+            .backward()?;
         optimiser.step()?;
         optimiser.zero_grad()
     };
@@ -69,9 +83,7 @@ fn outputs_and_scratch_come_from_the_callers_allocator() {
     alone_on_every_device(|on| {
         let (expected, ctx) = (after_three_steps(on)?, Context::current(on.0)?);
         let (arena, (mut step, table)) = (Arena::new(&ctx)?, trainer(on)?);
-        // Whatever the pool handed out from here on would raise its peak.
-        let usage = on.0.memory()?;
-        let _filler = ctx.empty(&[(usage.peak - usage.live) / 4 + 1], DType::F32)?;
+        on.0.reset_peak_memory()?;
         let before = on.0.memory()?;
         ctx.clone().with_allocator(arena.clone()).scope(|| (0..3).try_for_each(|_| step()))?;
         assert_eq!(on.0.memory()?, before);

@@ -1,6 +1,9 @@
 //! What is held, and for how long.
 
-use backfuse::{DType, NormOptions, XentOptions, apply, cross_entropy, live_nodes, rms_norm};
+use backfuse::{
+    Chunking, Context, DType, Device, Head, NormOptions, Reduction, XentOptions, apply, cross_entropy,
+    linear_cross_entropy, live_nodes, rms_norm,
+};
 
 use crate::{alone_on_every_device, common::*};
 
@@ -63,6 +66,67 @@ fn a_frozen_weight_keeps_no_activation_alive() {
         let before = live(on);
         let _y = x.scale(2.0)?.linear(&weight)?;
         assert_eq!((live(on) - before) / MIB, 0);
+        Ok(())
+    });
+}
+
+/// The most that `work` holds at once.
+fn peak_of(on: On, work: impl FnOnce() -> backfuse::Result<()>) -> backfuse::Result<usize> {
+    on.0.reset_peak_memory()?;
+    let before = live(on);
+    work().and_then(|()| Ok(on.0.memory()?.peak - before))
+}
+
+#[test]
+fn the_fused_loss_stays_within_its_scratch_at_any_number_of_tokens() {
+    alone_on_every_device(|on| {
+        // On a GPU, the default budget at a real size. The pool holds these gradients without rounding up.
+        let (classes, width, tokens, budget) = if on.0 == Device::Cpu {
+            (16_384, 64, 1024, Some(12 * MIB))
+        } else {
+            (131_072, 1024, 8192, None)
+        };
+        for (tokens, reduction, ignored) in [
+            (tokens, Reduction::Mean, 0),
+            (10 * tokens, Reduction::Mean, 5),
+            (10 * tokens, Reduction::None, 0),
+        ] {
+            let [hidden, weight] =
+                [tokens, classes].map(|rows| on.randn(&[rows, width], 0, DType::Bf16).trainable().unwrap());
+            let (bias, target) = (
+                on.randn(&[classes], 1, DType::Bf16).trainable()?,
+                on.ids(&Vec::from_iter((0..tokens).map(|at| if at < ignored { -100 } else { 1 }))),
+            );
+            let chunking =
+                Chunking { scratch_bytes: budget, most_kept: Some(tokens - ignored), ..Chunking::default() };
+            let (head, options) = (
+                Head { weight: &weight, bias: Some(&bias), chunking },
+                XentOptions { reduction, ..Default::default() },
+            );
+            let peak =
+                peak_of(on, || linear_cross_entropy(&hidden, head, &target, options)?.sum()?.backward())?;
+            let scratch = peak - hidden.value().bytes() - 2 * weight.value().bytes();
+            assert!(scratch <= budget.unwrap_or(1024 * MIB), "{scratch} bytes for {tokens} tokens");
+        }
+        Context::current(on.0)?.synchronize().and(on.0.release_idle_memory())
+    });
+}
+
+#[test]
+fn a_weights_gradient_can_go_straight_into_its_main_gradient() {
+    alone_on_every_device(|on| {
+        for (most_tokens, recompute) in [(None, false), (Some(4), true)] {
+            let (hidden, weight) =
+                (on.randn(&[16, 1024], 0, DType::Bf16), on.randn(&[8192, 1024], 1, DType::Bf16).trainable()?);
+            weight.set_main_grad(on.full(weight.shape(), 0.0, DType::F32).value().clone())?;
+            let chunking =
+                Chunking { most_tokens, recompute, scratch_bytes: Some(16 * MIB), ..Chunking::default() };
+            let head = Head { chunking, ..Head::from(&weight) };
+            let peak = peak_of(on, || {
+                linear_cross_entropy(&hidden, head, &on.ids(&[0; 16]), XentOptions::default())?.backward()
+            })?;
+            assert!(peak < weight.value().bytes() / 4, "{peak}");
+        }
         Ok(())
     });
 }

@@ -1,8 +1,10 @@
 //! Bad input is an error that names the argument, and never a panic.
 
 use backfuse::{
-    Context, DType, Device, Error, NormOptions, Result, RopeTables, SdpaOptions, Tensor, Var, XentOptions,
-    cross_entropy, embedding, ops::elementwise, rms_norm, rope, sdpa, swiglu, swiglu_packed,
+    Context, DType, Device, Error, Head, NormOptions, Result, RopeTables, SdpaOptions, Tensor, Var,
+    XentOptions, concat, cross_entropy, embedding, linear_cross_entropy, linear_log_probs,
+    ops::{elementwise, xent::backward_from_softmax},
+    rms_norm, rope, sdpa, swiglu, swiglu_packed,
 };
 use proptest::{collection::vec, prelude::*, sample::select};
 
@@ -85,8 +87,32 @@ fn no_mix_of_shapes_and_dtypes_panics() {
     };
     let outcome = runner(5000).run(&(tensor.clone(), tensor, 0..5usize), |(first, second, n)| {
         let (a, b) = (&make(&first), &make(&second));
+        let (ctx, target) = (
+            Context::current(Device::Cpu)?,
+            make(&(a.shape()[..a.shape().len().saturating_sub(1)].into(), DType::I64)).value().clone(),
+        );
         let outcomes = [
             cross_entropy(a, b.value(), XentOptions::default()),
+            cross_entropy(
+                a,
+                b.value(),
+                XentOptions { axis: n as isize - 2, use_softmax: n % 2 == 0, ..Default::default() },
+            ),
+            cross_entropy(
+                a,
+                a.value(),
+                XentOptions { weight: Some(b.value().clone()), ..Default::default() },
+            ),
+            linear_cross_entropy(a, a, b.value(), XentOptions::default()),
+            linear_cross_entropy(a, b, &target, XentOptions::default()),
+            linear_log_probs(a, Head { bias: Some(b), ..Head::from(a) }, &target, Default::default())
+                .map(|(_, entropy)| entropy),
+            backward_from_softmax(&ctx, a.value(), b.value(), a.value(), 0, a.dtype()).map(Var::from),
+            concat(&[a, b], n),
+            a.sum_axes(b.shape()),
+            a.div(b),
+            a.minimum(b),
+            a.clamp(n as f32, 2.0),
             rms_norm(a, b, NormOptions::default()),
             rope(a, a, &RopeTables { cos: b.value().clone(), sin: b.value().clone() }).map(|(q, _)| q),
             RopeTables::new(0..n, n, 1e4, Device::Cpu).and_then(|tables| rope(a, b, &tables)).map(|(_, k)| k),

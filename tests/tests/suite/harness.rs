@@ -24,7 +24,13 @@ fn reference_gradients_match_finite_differences() {
                         .iter_mut()
                         .enumerate()
                         .for_each(|(at, x)| *x = Real::exact(x.value + step * direction(at)));
-                    case.reference(&moved, &upstream).outputs.concat()
+                    Vec::from_iter(
+                        case.reference(&moved, &upstream)
+                            .outputs
+                            .into_iter()
+                            .take(case.differentiable_outputs())
+                            .flatten(),
+                    )
                 };
                 let changes = outputs(STEP)
                     .into_iter()

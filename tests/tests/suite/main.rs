@@ -8,7 +8,9 @@ mod bad_arguments;
 mod graph_model;
 mod harness;
 mod known_faults;
+mod losses;
 mod properties;
+mod sharding;
 mod tensors;
 
 use proptest::test_runner::{Config, RngSeed, TestRunner};

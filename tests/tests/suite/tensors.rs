@@ -71,3 +71,31 @@ fn a_write_during_a_read_is_an_error() {
     let _reader = tensor.read().unwrap();
     assert_eq!(elementwise::fill(&Context::current(Device::Cpu).unwrap(), &tensor, 0.0), Err(Error::InUse));
 }
+
+#[test]
+fn functions_keep_their_tails_and_special_values() {
+    on_every_device(|on| {
+        let (inf, nan) = (f32::INFINITY, f32::NAN);
+        let inputs = [-inf, -60.0, -1e-20, 0.0, 1e-42, 0.499, 0.501, 1.0, 1.000_001, 60.0, 3e38, inf, nan];
+        let x = Var::from(on.tensor(&inputs, &[inputs.len()]));
+        let functions: [(Var, fn(f64) -> f64); 6] = [
+            (x.log()?, f64::ln),
+            (x.tanh()?, f64::tanh),
+            (x.sigmoid()?, |x| 1.0 / (1.0 + (-x).exp())),
+            (x.log_sigmoid()?, |x| x.min(0.0) - (-x.abs()).exp().ln_1p()),
+            (x.clamp(-1.0, 2.0)?, |x| x.clamp(-1.0, 2.0)),
+            (on.full(&[], 1.0, DType::F32).minimum(&x)?, |x| if x > 1.0 { 1.0 } else { x }),
+        ];
+        for (got, function) in functions {
+            for (value, input) in got.value().to_f32_vec()?.into_iter().zip(inputs) {
+                let expected = function(input.into()) as f32;
+                let is_close = value == expected || (value / expected - 1.0).abs() < 1e-5;
+                assert!(
+                    is_close || value.is_nan() && expected.is_nan(),
+                    "{value} for {input}, not {expected}"
+                );
+            }
+        }
+        Ok(())
+    });
+}

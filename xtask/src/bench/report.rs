@@ -44,7 +44,7 @@ pub fn print(rows: &[Row], ceilings: &[Row]) -> Vec<Value> {
         }
     }
     println!(
-        "{:<15} {:<18} {:<5} {:>9} {:>9} {:>7} {:>8}  peers (ms)",
+        "{:<16} {:<18} {:<5} {:>9} {:>9} {:>7} {:>8}  peers (ms)",
         "op", "shape", "dtype", "ms", "floor", "/floor", "speed-up"
     );
     let print_row = |row: &Row| {
@@ -59,7 +59,7 @@ pub fn print(rows: &[Row], ceilings: &[Row]) -> Vec<Value> {
         let (over_floor, speed_up) =
             (show(floor.map(|floor| ours / floor), 2), show(best_peer.map(|peer| peer / ours), 2));
         println!(
-            "{:<15} {shape:<18} {:<5} {ours:>9.3} {:>9} {over_floor:>7} {speed_up:>8}  {}",
+            "{:<16} {shape:<18} {:<5} {ours:>9.3} {:>9} {over_floor:>7} {speed_up:>8}  {}",
             row.op,
             row.dtype,
             show(floor, 3),

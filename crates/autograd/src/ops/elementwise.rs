@@ -1,4 +1,6 @@
-use backfuse_elementwise::{add, cast, exp, mean, mul, mul_as, scale, sum, sum_to};
+use backfuse_elementwise::{
+    Function, add, cast, div, div_as, exp, minimum, minimum_slope, mul, mul_as, scale, sub, sum_to,
+};
 use backfuse_tensor::{Context, DType, Dims, Result, SavedTensor, Tensor, dims};
 
 use crate::{Var, apply};
@@ -12,10 +14,7 @@ impl Var {
             [self, other],
             |ctx, [a, b], _| Ok((add(ctx, a, b)?, ())),
             move |ctx, _, upstream, needs| {
-                let grad = |input| match shapes.if_broadcast(input, upstream) {
-                    None => Ok(upstream.clone()),
-                    Some(shape) => sum_to(ctx, upstream, shape, upstream.dtype()),
-                };
+                let grad = |input| shapes.unbroadcast(ctx, input, upstream.clone(), upstream.dtype());
                 Ok([needs[0].then(|| grad(0)).transpose()?, needs[1].then(|| grad(1)).transpose()?])
             },
         )
@@ -31,17 +30,100 @@ impl Var {
                 Ok((mul(ctx, a, b)?, [needs[0].then(|| b.save()), needs[1].then(|| a.save())]))
             },
             move |ctx, others, upstream, _| {
-                let grad = |input, other: &SavedTensor| {
-                    let other = other.get(ctx, "mul")?;
-                    match shapes.if_broadcast(input, upstream) {
-                        None => mul(ctx, upstream, &other),
-                        Some(shape) => {
-                            sum_to(ctx, &mul_as(ctx, upstream, &other, DType::F32)?, shape, upstream.dtype())
-                        }
-                    }
-                };
+                let grad =
+                    |input, other: &SavedTensor| shapes.chain(ctx, input, upstream, &other.get(ctx, "mul")?);
                 let grad = |input: usize| others[input].as_ref().map(|other| grad(input, other)).transpose();
                 Ok([grad(0)?, grad(1)?])
+            },
+        )
+    }
+
+    /// `self - other`, broadcast against each other.
+    pub fn sub(&self, other: &Var) -> Result<Var> {
+        let shapes = Shapes::of(self, other);
+        apply(
+            "sub",
+            [self, other],
+            |ctx, [a, b], _| Ok((sub(ctx, a, b)?, ())),
+            move |ctx, _, upstream, needs| {
+                let grad = |input| shapes.unbroadcast(ctx, input, upstream.clone(), upstream.dtype());
+                Ok([
+                    needs[0].then(|| grad(0)).transpose()?,
+                    needs[1].then(|| scale(ctx, &grad(1)?, -1.0)).transpose()?,
+                ])
+            },
+        )
+    }
+
+    /// `self / other`, broadcast against each other.
+    pub fn div(&self, other: &Var) -> Result<Var> {
+        let shapes = Shapes::of(self, other);
+        apply(
+            "div",
+            [self, other],
+            |ctx, [a, b], needs| Ok((div(ctx, a, b)?, (needs[1].then(|| a.save()), b.save()))),
+            move |ctx, (a, b), upstream, needs| {
+                let (b, dtype) = (b.get(ctx, "div")?, upstream.dtype());
+                let share = div_as(ctx, upstream, &b, DType::F32)?;
+                let by_b = |a: &SavedTensor| {
+                    let terms = mul(ctx, &share, &div_as(ctx, &a.get(ctx, "div")?, &b, DType::F32)?)?;
+                    scale(ctx, &shapes.unbroadcast(ctx, 1, terms, dtype)?, -1.0)
+                };
+                let by_b = a.as_ref().map(by_b).transpose()?;
+                Ok([needs[0].then(|| shapes.unbroadcast(ctx, 0, share, dtype)).transpose()?, by_b])
+            },
+        )
+    }
+
+    /// The smaller of `self` and `other`, broadcast against each other. On a tie each gets half the gradient.
+    pub fn minimum(&self, other: &Var) -> Result<Var> {
+        let shapes = Shapes::of(self, other);
+        apply(
+            "minimum",
+            [self, other],
+            |ctx, [a, b], _| Ok((minimum(ctx, a, b)?, [a.save(), b.save()])),
+            move |ctx, saved, upstream, needs| {
+                let inputs = [saved[0].get(ctx, "minimum")?, saved[1].get(ctx, "minimum")?];
+                let grad = |own: usize| {
+                    shapes.chain(ctx, own, upstream, &minimum_slope(ctx, &inputs[own], &inputs[1 - own])?)
+                };
+                Ok([needs[0].then(|| grad(0)).transpose()?, needs[1].then(|| grad(1)).transpose()?])
+            },
+        )
+    }
+
+    /// The natural logarithm.
+    pub fn log(&self) -> Result<Var> {
+        self.function(Function::Log)
+    }
+
+    /// The hyperbolic tangent.
+    pub fn tanh(&self) -> Result<Var> {
+        self.function(Function::Tanh)
+    }
+
+    /// `1 / (1 + exp(-self))`.
+    pub fn sigmoid(&self) -> Result<Var> {
+        self.function(Function::Sigmoid)
+    }
+
+    /// The logarithm of the sigmoid, accurate in both tails.
+    pub fn log_sigmoid(&self) -> Result<Var> {
+        self.function(Function::LogSigmoid)
+    }
+
+    /// The nearest number from `low` to `high`. A value on a limit passes its gradient.
+    pub fn clamp(&self, low: f32, high: f32) -> Result<Var> {
+        self.function(Function::Clamp(low, high))
+    }
+
+    fn function(&self, function: Function) -> Result<Var> {
+        apply(
+            function.name(),
+            [self],
+            |ctx, [x], _| Ok((function.forward(ctx, x)?, x.save())),
+            move |ctx, x, upstream, _| {
+                Ok([Some(function.backward(ctx, &x.get(ctx, function.name())?, upstream)?)])
             },
         )
     }
@@ -77,18 +159,6 @@ impl Var {
         )
     }
 
-    /// The sum of all elements.
-    pub fn sum(&self) -> Result<Var> {
-        let shape = dims(self.shape());
-        self.linear_map("sum", sum, move |_, upstream| upstream.broadcast_to(&shape))
-    }
-
-    /// The mean of all elements.
-    pub fn mean(&self) -> Result<Var> {
-        let (shape, share) = (dims(self.shape()), 1.0 / self.value().numel() as f32);
-        self.linear_map("mean", mean, move |ctx, upstream| scale(ctx, upstream, share)?.broadcast_to(&shape))
-    }
-
     /// Records an op that is linear in its one input, so that its backward needs nothing saved.
     pub(super) fn linear_map<G: Into<crate::Gradient>>(
         &self,
@@ -118,5 +188,24 @@ impl Shapes {
     #[inline]
     fn if_broadcast(&self, operand: usize, result: &Tensor) -> Option<&[usize]> {
         self.0.as_ref().map(|shapes| &shapes[operand][..]).filter(|shape| !result.has_shape(shape))
+    }
+
+    /// The operand's gradient in `dtype`, from a term for each element of the result.
+    #[inline]
+    fn unbroadcast(&self, ctx: &Context, operand: usize, terms: Tensor, dtype: DType) -> Result<Tensor> {
+        match self.if_broadcast(operand, &terms) {
+            Some(shape) => sum_to(ctx, &terms, shape, dtype),
+            None if terms.dtype() == dtype => Ok(terms),
+            None => cast(ctx, &terms, dtype),
+        }
+    }
+
+    /// The operand's gradient, given the result's derivative by it. Terms are summed before they are rounded.
+    #[inline]
+    fn chain(&self, ctx: &Context, operand: usize, upstream: &Tensor, slope: &Tensor) -> Result<Tensor> {
+        match self.if_broadcast(operand, upstream) {
+            Some(shape) => sum_to(ctx, &mul_as(ctx, upstream, slope, DType::F32)?, shape, upstream.dtype()),
+            None => mul(ctx, upstream, slope),
+        }
     }
 }

@@ -3,6 +3,7 @@
 //! Everything that a [`Kernel`] calls with vectors, closures included, must be `#[inline(always)]`.
 //! A function that is not inlined loses the instruction set and becomes many times slower.
 
+mod functions;
 mod level;
 mod memory;
 mod wide;

@@ -1,9 +1,6 @@
 //! Arithmetic on f32 lanes.
 
-use std::{
-    f32::consts::LOG2_E,
-    ops::{Add, AddAssign, Div, Mul, Sub},
-};
+use std::ops::{Add, AddAssign, Div, Mul, Sub};
 
 use macerator::{Scalar, Simd, Vector};
 
@@ -90,10 +87,15 @@ impl<S: Simd> Wide<S> {
     /// `then` in the lanes where `self < limit`, and `otherwise` in the rest.
     #[inline(always)]
     pub fn if_below(self, limit: f32, then: Self, otherwise: Self) -> Self {
-        let limit = limit.splat();
+        self.if_less(Wide([limit.splat(); 2]), then, otherwise)
+    }
+
+    /// `then` in the lanes where `self < other`, and `otherwise` in the rest.
+    #[inline(always)]
+    pub fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
         Wide([
-            self.0[0].lt(limit).select(then.0[0], otherwise.0[0]),
-            self.0[1].lt(limit).select(then.0[1], otherwise.0[1]),
+            self.0[0].lt(other.0[0]).select(then.0[0], otherwise.0[0]),
+            self.0[1].lt(other.0[1]).select(then.0[1], otherwise.0[1]),
         ])
     }
 
@@ -112,16 +114,10 @@ impl<S: Simd> Wide<S> {
         Wide([self.0[0].sqrt(), self.0[1].sqrt()])
     }
 
-    /// 2 to the power of each lane, within two units in the last place. Keeps NaN, and takes -∞ to 0.
+    /// The magnitude of each lane.
     #[inline(always)]
-    pub fn exp2(self) -> Self {
-        Wide([exp2(self.0[0]), exp2(self.0[1])])
-    }
-
-    /// e to the power of each lane.
-    #[inline(always)]
-    pub fn exp(self) -> Self {
-        (self * LOG2_E).exp2()
+    pub fn abs(self) -> Self {
+        Wide([self.0[0].abs(), self.0[1].abs()])
     }
 
     /// The sum of the lanes.
@@ -135,35 +131,4 @@ impl<S: Simd> Wide<S> {
     pub fn largest(self) -> f32 {
         self.0[0].max(self.0[1]).reduce_max()
     }
-}
-
-#[inline(always)]
-fn exp2<S: Simd>(power: Vector<S, f32>) -> Vector<S, f32> {
-    #[cfg(target_arch = "x86_64")]
-    if const { register_bytes::<S>() == 64 } {
-        let fraction = super::x86::fraction(power);
-        return super::x86::times_power_of_two(exp2_near_zero(fraction), power - fraction);
-    }
-    // Selects rather than min and max, so that NaN passes on every processor.
-    let power = power.lt((-160.0f32).splat()).select((-160.0f32).splat(), power);
-    let power = power.gt(130.0f32.splat()).select(130.0f32.splat(), power);
-    // Adding 1.5 × 2²³ leaves the nearest integer in the low bits.
-    let magic = 12_582_912.0f32.splat::<S>();
-    let shifted = power + magic;
-    let whole = shifted.reinterpret::<i32>() - magic.reinterpret::<i32>();
-    // Two factors, because the whole power may lie outside the exponent's range.
-    let (first, bias) = (whole >> 1, 127i32.splat::<S>());
-    let factors = [(first + bias) << 23, (whole - first + bias) << 23];
-    exp2_near_zero(power - (shifted - magic)) * factors[0].reinterpret() * factors[1].reinterpret()
-}
-
-/// A minimax fit of 2ˣ on [-½, ½] that is exactly 1 at 0.
-#[inline(always)]
-#[expect(clippy::approx_constant, reason = "the fitted slope is near ln 2, not equal to it")]
-fn exp2_near_zero<S: Simd>(x: Vector<S, f32>) -> Vector<S, f32> {
-    let mut value = 1.326_472_7e-3_f32.splat::<S>();
-    for coefficient in [9.671_513e-3_f32, 5.550_733_6e-2, 0.240_222_42, 0.693_147, 1.0] {
-        value = value.mul_add(x, coefficient.splat());
-    }
-    value
 }

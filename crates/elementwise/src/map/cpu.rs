@@ -19,8 +19,12 @@ pub(super) fn run(map: &Map<'_>, mut out: Writer<'_>) -> Result<()> {
     if count == 0 || map.when == When::UnlessOne && operands[1].is_some_and(|b| b.get(0) == 1.0) {
         return Ok(());
     }
-    // For a small tensor, planning a walk would cost more than the arithmetic.
-    if count <= TASK_ELEMENTS && !copies_bits && map.is_flat(tensor) {
+    // For a small tensor, planning a walk or loading the functions' constants would cost more than the arithmetic.
+    let is_linear = matches!(
+        map.formula,
+        Formula::Constant | Formula::Copy | Formula::Scale | Formula::Add | Formula::Mul
+    );
+    if count <= TASK_ELEMENTS && is_linear && !copies_bits && map.is_flat(tensor) {
         simd::run(Stores::Cached, &mut Flat { map, out: out.floats(), operands: &operands });
     } else {
         run_walk(map, &map.walk(tensor)?, &mut out, &operands, copies_bits);
@@ -85,7 +89,7 @@ impl Kernel for &mut Flat<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, vectors: Vectors<S>) {
         let len = self.out.read().count();
-        apply(vectors, self.map, self.out.slice(0..len), *self.operands, len, [1; 3]);
+        apply::<S, true>(vectors, self.map, self.out.slice(0..len), *self.operands, len, [1; 3]);
     }
 }
 
@@ -106,16 +110,16 @@ impl Kernel for Task<'_> {
         for ([to, a, b], len) in self.walk.runs(self.elements) {
             let out = self.out.slice(to - self.base..to - self.base + (len - 1) * steps[0] + 1);
             let operands = [self.operands[0].map(|all| all.skip(a)), self.operands[1].map(|all| all.skip(b))];
-            apply(vectors, self.map, out, operands, len, steps);
+            apply::<S, false>(vectors, self.map, out, operands, len, steps);
         }
     }
 }
 
 /// The formula along one run of `len` elements.
 #[inline(always)]
-fn apply<S: Simd>(
+fn apply<S: Simd, const ONLY_LINEAR: bool>(
     vectors: Vectors<S>,
-    &Map { formula, constant, .. }: &Map<'_>,
+    &Map { formula, constants, .. }: &Map<'_>,
     mut out: FloatsMut<'_>,
     [a, b]: Operands<'_>,
     len: usize,
@@ -126,20 +130,23 @@ fn apply<S: Simd>(
         len,
         #[inline(always)]
         |block| {
-            let value = if formula == Formula::Constant {
-                vectors.splat(constant)
-            } else {
+            let mut value = vectors.splat(constants[0]);
+            if formula != Formula::Constant {
                 let a = gather(vectors, block, a.unwrap_or(out.read()), a_step);
-                match formula {
-                    Formula::Constant | Formula::Copy => a,
-                    Formula::Scale => a * constant,
-                    Formula::Exp => a.exp(),
-                    Formula::Add | Formula::Mul => {
-                        let b = gather(vectors, block, b.unwrap_or(out.read()), b_step);
-                        if formula == Formula::Add { a + b } else { a * b }
-                    }
-                }
-            };
+                let b = if formula >= Formula::Add {
+                    gather(vectors, block, b.unwrap_or(out.read()), b_step)
+                } else {
+                    a
+                };
+                value = match formula {
+                    Formula::Copy => a,
+                    Formula::Scale => a * value,
+                    Formula::Add => a + b,
+                    Formula::Mul => a * b,
+                    _ if ONLY_LINEAR => unreachable!("the caller checks the formula"),
+                    _ => evaluate(vectors, formula, constants, a, b),
+                };
+            }
             if out_step == 1 {
                 block.emit(&mut out, value);
             } else {
@@ -149,6 +156,40 @@ fn apply<S: Simd>(
             }
         },
     );
+}
+
+#[inline(always)]
+fn evaluate<S: Simd>(
+    vectors: Vectors<S>,
+    formula: Formula,
+    [low, high]: [f32; 2],
+    a: Wide<S>,
+    b: Wide<S>,
+) -> Wide<S> {
+    let (zero, one, high) = (vectors.splat(0.0), vectors.splat(1.0), vectors.splat(high));
+    match formula {
+        Formula::Exp => a.exp(),
+        Formula::Log => a.ln(),
+        Formula::Tanh => a.tanh(),
+        Formula::Clamp => a.if_below(low, vectors.splat(low), high.if_less(a, high, a)),
+        Formula::ClampBackward => a.if_below(low, zero, high.if_less(a, zero, b)),
+        Formula::Sub => a - b,
+        Formula::Div => a / b,
+        Formula::Minimum => a.if_less(b, a, a.if_equal(a, b, a)),
+        Formula::MinimumSlope => a.if_equal(b, vectors.splat(0.5), b.if_less(a, zero, one)),
+        _ => {
+            // At most 1, so nothing overflows.
+            let decay = (a.abs() * if formula == Formula::TanhBackward { -2.0 } else { -1.0 }).exp();
+            let larger = one / (decay + 1.0);
+            match formula {
+                Formula::Sigmoid => a.if_below(0.0, decay * larger, larger),
+                Formula::LogSigmoid => a.if_below(0.0, a, zero) - decay.ln_1p_near_zero(),
+                Formula::LogSigmoidBackward => b * a.if_below(0.0, larger, decay * larger),
+                Formula::SigmoidBackward => b * (decay * larger * larger),
+                _ => b * (decay * larger * larger * 4.0),
+            }
+        }
+    }
 }
 
 #[inline(always)]

@@ -22,11 +22,10 @@ fn program(formula: Formula, [out, a, b]: [DType; 3], pack: usize, rank: usize) 
 }
 
 pub fn programs(dtype: DType) -> Vec<Program> {
-    let formulas =
-        [Formula::Constant, Formula::Copy, Formula::Scale, Formula::Exp, Formula::Add, Formula::Mul];
+    use Formula::*;
+    let formulas = [Constant, Copy, Scale, Log, LogSigmoid, Add, Minimum, TanhBackward];
     let mixed = formulas.map(|formula| program(formula, [dtype, DType::F32, dtype], pack_len(dtype, 0), 2));
-    [&mixed[..], &[dtype, DType::I32, DType::I64].map(|dtype| program(Formula::Copy, [dtype; 3], 1, 8))]
-        .concat()
+    [&mixed[..], &[dtype, DType::I32, DType::I64].map(|dtype| program(Copy, [dtype; 3], 1, 8))].concat()
 }
 
 pub(super) fn run(stream: &Arc<Stream>, map: &Map<'_>, out: &Tensor, walk: &Walk<3>) -> Result<()> {
@@ -58,7 +57,17 @@ pub(super) fn run(stream: &Arc<Stream>, map: &Map<'_>, out: &Tensor, walk: &Walk
             &program,
             c"map",
             Grid::new(blocks, THREADS),
-            &[&out, &a, &b, &axes, &packs, &map.constant, &(map.when as usize), &fault],
+            &[
+                &out,
+                &a,
+                &b,
+                &axes,
+                &packs,
+                &map.constants[0],
+                &map.constants[1],
+                &(map.when as usize),
+                &fault,
+            ],
         )
     }
 }

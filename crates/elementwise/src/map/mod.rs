@@ -2,21 +2,39 @@
 
 mod cpu;
 pub mod cuda;
+pub mod functions;
 
 use std::{borrow::Cow, cmp::Reverse};
 
-use backfuse_tensor::{Backend, Context, DType, Dims, Error, Result, Tensor, Walk, broadcast_shapes};
+use backfuse_tensor::{Backend, Context, DType, Dims, Result, Tensor, Walk, broadcast_shapes};
 
 /// What is written, given the operands `a` and `b`. Device code knows a formula by its discriminant.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 enum Formula {
-    Constant = 0,
-    Copy = 1,
+    Constant,
+    Copy,
     /// `a` times the constant.
-    Scale = 2,
-    Exp = 3,
-    Add = 4,
-    Mul = 5,
+    Scale,
+    Exp,
+    Log,
+    Tanh,
+    Sigmoid,
+    LogSigmoid,
+    /// Between the two constants.
+    Clamp,
+    // Those from here on read `b`.
+    Add,
+    Mul,
+    Sub,
+    Div,
+    Minimum,
+    /// The derivative of `Minimum` by `a`.
+    MinimumSlope,
+    // `b` times the derivative of the named formula at `a`.
+    TanhBackward,
+    SigmoidBackward,
+    LogSigmoidBackward,
+    ClampBackward,
 }
 
 /// When a write happens. An accelerator decides for itself, so that the host need not wait.
@@ -33,34 +51,9 @@ enum When {
 #[derive(Clone, Copy)]
 struct Map<'a> {
     formula: Formula,
-    constant: f32,
+    constants: [f32; 2],
     when: When,
     operands: [Option<&'a Tensor>; 2],
-}
-
-/// `a + b`, broadcast against each other.
-pub fn add(ctx: &Context, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    binary(ctx, "add", Formula::Add, a, b, None)
-}
-
-/// `a * b`, broadcast against each other.
-pub fn mul(ctx: &Context, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    binary(ctx, "mul", Formula::Mul, a, b, None)
-}
-
-/// As [`mul`], for operands of any float dtypes, rounded to `dtype`.
-pub fn mul_as(ctx: &Context, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-    binary(ctx, "mul", Formula::Mul, a, b, Some(dtype))
-}
-
-/// `input * factor`.
-pub fn scale(ctx: &Context, input: &Tensor, factor: f32) -> Result<Tensor> {
-    unary(ctx, "scale", Formula::Scale, factor, input)
-}
-
-/// e to the power of `input`.
-pub fn exp(ctx: &Context, input: &Tensor) -> Result<Tensor> {
-    unary(ctx, "exp", Formula::Exp, 0.0, input)
 }
 
 /// A contiguous copy of `input`, rounded to `dtype`. Integers keep their dtype.
@@ -77,7 +70,7 @@ pub fn full(ctx: &Context, shape: &[usize], dtype: DType, value: f32) -> Result<
 
 /// Overwrites `out` with `value`.
 pub fn fill(ctx: &Context, out: &Tensor, value: f32) -> Result<()> {
-    Map { constant: value, ..Map::new(Formula::Constant, [None; 2]) }.update(ctx, "fill", out)
+    Map { constants: [value; 2], ..Map::new(Formula::Constant, [None; 2]) }.update(ctx, "fill", out)
 }
 
 /// Overwrites `out` with `input`, broadcast to it and rounded to its dtype.
@@ -112,41 +105,10 @@ pub fn discard_if_faulted(ctx: &Context, out: &Tensor) -> Result<()> {
     }
 }
 
-fn unary(ctx: &Context, op: &'static str, formula: Formula, constant: f32, input: &Tensor) -> Result<Tensor> {
-    let check = ctx.begin(op, input);
-    check.float("input", input)?;
-    Map { constant, ..Map::new(formula, [Some(input), None]) }.produce(ctx, input.shape(), input.dtype())
-}
-
-fn binary(
-    ctx: &Context,
-    op: &'static str,
-    formula: Formula,
-    a: &Tensor,
-    b: &Tensor,
-    dtype: Option<DType>,
-) -> Result<Tensor> {
-    let check = ctx.begin(op, a);
-    check.float("a", a)?;
-    check.float("b", b)?;
-    match dtype {
-        Some(dtype) => check.option(dtype.is_float(), "dtype", dtype, "f32, bf16 or f16")?,
-        None => check.dtype("b", b, a.dtype())?,
-    }
-    let mismatch =
-        || Error::shape(op, "b", b.shape(), format_args!("one that broadcasts with {:?}", a.shape()));
-    let shape = if a.has_shape(b.shape()) {
-        a.shape()
-    } else {
-        &broadcast_shapes(a.shape(), b.shape()).ok_or_else(mismatch)?
-    };
-    Map::new(formula, [Some(a), Some(b)]).produce(ctx, shape, dtype.unwrap_or(a.dtype()))
-}
-
 impl<'a> Map<'a> {
     #[inline]
     fn new(formula: Formula, operands: [Option<&'a Tensor>; 2]) -> Self {
-        Map { formula, constant: 0.0, when: When::Always, operands }
+        Map { formula, constants: [0.0; 2], when: When::Always, operands }
     }
 
     /// Runs into a new tensor.

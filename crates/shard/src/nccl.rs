@@ -1,0 +1,68 @@
+use std::sync::Arc;
+
+use backfuse_cuda::{Communicator, Gpu, NcclId, Stream};
+use backfuse_elementwise::{cast, contiguous};
+use backfuse_tensor::{Backend, Context, DType, Device, Error, Result, Tensor};
+
+use crate::Collectives;
+
+/// A group of NVIDIA cards, one for each rank. Collectives are queued on the context's stream, and dropping
+/// the group abandons those that have yet to run, so synchronise first.
+pub struct Nccl {
+    communicator: Communicator,
+    device: Device,
+    rank: usize,
+    size: usize,
+}
+
+impl Nccl {
+    /// Waits until all `size` ranks have joined under `id`.
+    pub fn join(device: Device, id: NcclId, rank: usize, size: usize) -> Result<Nccl> {
+        let Device::Cuda(ordinal) = device else {
+            return Err(Error::argument("nccl", "device", device, "an NVIDIA card"));
+        };
+        Ok(Nccl { communicator: Communicator::join(Gpu::get(ordinal)?, id, rank, size)?, device, rank, size })
+    }
+
+    /// Joins the ranks of another group, such as MPI's, which carries the id.
+    pub fn alongside(device: Device, group: &dyn Collectives) -> Result<Nccl> {
+        let own = if group.rank() == 0 { NcclId::new()?.0 } else { [0; 128] };
+        let own = Tensor::from_bytes(&own, &[16], DType::I64, Device::Cpu)?;
+        let all = group.all_gather(&Context::current(Device::Cpu)?, &own)?.to_bytes()?;
+        Nccl::join(device, NcclId(std::array::from_fn(|at| all[at])), group.rank(), group.size())
+    }
+
+    fn stream<'a>(&self, ctx: &'a Context) -> Result<&'a Arc<Stream>> {
+        match ctx.backend() {
+            Backend::Cuda(stream) if ctx.device() == self.device => Ok(stream),
+            _ => Err(Error::argument("nccl", "tensor", format_args!("on {}", ctx.device()), self.device)),
+        }
+    }
+}
+
+impl Collectives for Nccl {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn all_gather(&self, ctx: &Context, own: &Tensor) -> Result<Tensor> {
+        let (stream, own) = (self.stream(ctx)?, contiguous(ctx, own)?);
+        let all = ctx.empty(&[&[self.size], own.shape()].concat(), own.dtype())?;
+        // SAFETY: both tensors are contiguous, and `all` has room for each rank.
+        unsafe {
+            self.communicator.all_gather(stream, own.address(stream)?, all.address_mut(stream)?, own.bytes())
+        }?;
+        Ok(all)
+    }
+
+    fn all_reduce(&self, ctx: &Context, own: &Tensor) -> Result<Tensor> {
+        let (stream, sums) = (self.stream(ctx)?, cast(ctx, own, DType::F32)?);
+        // SAFETY: the copy is contiguous f32.
+        unsafe { self.communicator.all_reduce(stream, sums.address_mut(stream)?, sums.numel()) }?;
+        Ok(sums)
+    }
+}

@@ -1,0 +1,61 @@
+//! A backward for callers who kept the softmax and not the logits.
+
+pub mod cuda;
+
+use backfuse_elementwise::{as_matrix, cast, contiguous, mul_as, reshape};
+use backfuse_tensor::{Backend, Context, DType, Result, Tensor};
+
+use crate::tokens;
+
+const OP: &str = "cross_entropy_backward";
+
+/// `(softmax - one_hot(target)) * upstream`, computed in f32 and rounded once to `dtype`: the gradient of the
+/// plain loss. `softmax` is `[.., classes]`, and `upstream` one number or one for each token.
+pub fn backward_from_softmax(
+    ctx: &Context,
+    softmax: &Tensor,
+    target: &Tensor,
+    upstream: &Tensor,
+    ignore_index: i64,
+    dtype: DType,
+) -> Result<Tensor> {
+    let check = ctx.begin(OP, softmax);
+    check.float("softmax", softmax)?;
+    let (token_shape, classes) = check.last_axis("softmax", softmax)?;
+    check.indices("target", target)?;
+    check.shape("target", target, token_shape)?;
+    check.float("upstream", upstream)?;
+    check.shape("upstream", upstream, if upstream.rank() == 0 { &[] } else { token_shape })?;
+    check.option(dtype.is_float(), "dtype", dtype, "f32, bf16 or f16")?;
+
+    let (rows, target) = (as_matrix(ctx, softmax, 1)?, contiguous(ctx, target)?);
+    let upstream = cast(ctx, &upstream.broadcast_to(token_shape)?, DType::F32)?.view(&[target.numel(), 1])?;
+    // This is right but for the targets and the ignored rows, which are then written again from the inputs.
+    let gradient = mul_as(ctx, &rows, &upstream, dtype)?;
+    match ctx.backend() {
+        Backend::Cpu => correct_on_cpu([&rows, &target, &upstream], ignore_index, classes, &gradient)?,
+        Backend::Cuda(stream) => cuda::correct(stream, [&rows, &target, &upstream], ignore_index, &gradient)?,
+    }
+    reshape(ctx, &gradient, softmax.shape())
+}
+
+fn correct_on_cpu(
+    [softmax, target, upstream]: [&Tensor; 3],
+    ignore_index: i64,
+    classes: usize,
+    gradient: &Tensor,
+) -> Result<()> {
+    tokens::cpu::tally(OP, target, classes, ignore_index, None)?;
+    let (softmax, target, upstream, mut gradient) =
+        (softmax.read()?, target.read()?, upstream.read()?, gradient.write()?);
+    let (softmax, mut gradient) = (softmax.matrix(), gradient.matrix());
+    for (row, upstream) in upstream.elements::<f32>().iter().enumerate() {
+        match target.index(row) {
+            class if class == ignore_index => gradient.row(row).bytes_mut().fill(0),
+            class => {
+                gradient.row(row).set(class as usize, (softmax.row(row).get(class as usize) - 1.0) * upstream)
+            }
+        }
+    }
+    Ok(())
+}
