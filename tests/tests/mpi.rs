@@ -18,7 +18,10 @@ const ON: On = On(Device::Cpu);
 const TARGETS: [i64; 9] = [0, 1000, -100, 17, 400, 399, -100, 5, 777];
 
 fn main() -> Result<()> {
-    let Some(scenario) = env::var_os("BACKFUSE_MPI_SCENARIO") else { return Ok(launch_all()) };
+    let Some(scenario) = env::var_os("BACKFUSE_MPI_SCENARIO") else {
+        launch_all();
+        return Ok(());
+    };
     let group = Mpi::start()?;
     let is_odd_one = group.rank() == 1;
     match scenario.to_str() {

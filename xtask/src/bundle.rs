@@ -22,8 +22,9 @@ pub fn write(options: &Options) -> Result<()> {
         "--release",
         "--workspace",
         "--bins",
-        "--test",
-        "*",
+        "--test=suite",
+        "--test=isolated",
+        "--test=program",
         "--message-format",
         "json-render-diagnostics",
     ]))?;

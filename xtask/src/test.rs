@@ -2,12 +2,17 @@
 
 use std::{env, process::Command};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::tools::{cargo, output, python_environment, root, run};
 
 /// NVRTC is the oldest of CUDA 13, so that kernels use nothing newer.
 const TOOLS: [&str; 3] = ["ruff==0.17.8", "mypy==2.5.0", "nvidia-cuda-nvrtc==13.0.88"];
+
+/// Open MPI, and what the `mpi` crate needs in order to read its header.
+const DEBIAN_PACKAGES: [&str; 3] = ["libopenmpi-dev", "openmpi-bin", "libclang-dev"];
+
+const EVERYTHING: [&str; 4] = ["--release", "--locked", "--workspace", "--all-features"];
 
 const CANDLE_PEER: [&str; 2] = ["--manifest-path", "xtask/peers/candle/Cargo.toml"];
 
@@ -26,16 +31,8 @@ pub fn run_all(options: &Options) -> Result<()> {
     tool("ruff", &["format", "--check", "--no-cache"])?;
     tool("ruff", &["check", "--no-cache"])?;
     tool("mypy", &[])?;
-    run(&mut cargo(&[
-        "clippy",
-        "--release",
-        "--locked",
-        "--workspace",
-        "--all-targets",
-        "--",
-        "--deny",
-        "warnings",
-    ]))?;
+    install_mpi()?;
+    run(cargo(&["clippy", "--all-targets"]).args(EVERYTHING).args(["--", "--deny", "warnings"]))?;
 
     let script = "import sysconfig; print(sysconfig.get_path('purelib') + '/nvidia/cu13/lib')";
     let nvrtc = output(Command::new(tools.join("python")).args(["-c", script]))?;
@@ -51,11 +48,9 @@ pub fn run_all(options: &Options) -> Result<()> {
         .env("BACKFUSE_CUDA_LIBS", nvrtc.trim())
         .env("BACKFUSE_CACHE", root().join("target/kernels")))?;
 
-    run(&mut cargo(&["test", "--release", "--locked", "--workspace"]))?;
+    run(cargo(&["test"]).args(EVERYTHING))?;
     for level in backfuse_cpu::simd::Level::supported().iter().skip(1) {
-        run(
-            cargo(&["test", "--release", "--workspace", "--test", "suite"]).env("BACKFUSE_CPU", level.name())
-        )?;
+        run(cargo(&["test", "--test", "suite"]).args(EVERYTHING).env("BACKFUSE_CPU", level.name()))?;
     }
     for device in backfuse::Device::all()? {
         let thorough: &[_] = if options.full { &["--large", "--random", "300"] } else { &[] };
@@ -65,6 +60,22 @@ pub fn run_all(options: &Options) -> Result<()> {
         run(cargo(&["clippy", "--locked", "--target-dir", "target/candle"])
             .args(CANDLE_PEER)
             .args(["--", "--deny", "warnings"]))?;
+    }
+    Ok(())
+}
+
+/// These cannot live under `target/`. Where there is no `dpkg`, they are left to the user.
+fn install_mpi() -> Result<()> {
+    let query = Command::new("dpkg").arg("--status").args(DEBIAN_PACKAGES).output();
+    if query.is_ok_and(|query| !query.status.success()) {
+        let apt =
+            |args: &[&str]| run(Command::new("apt-get").args(args).env("DEBIAN_FRONTEND", "noninteractive"));
+        let installed = apt(&["update", "-qq"]).and_then(|()| {
+            apt(&[&["install", "-qq", "--no-install-recommends"], &DEBIAN_PACKAGES[..]].concat())
+        });
+        installed.with_context(|| {
+            format!("the tests need MPI: run `sudo apt-get install {}`", DEBIAN_PACKAGES.join(" "))
+        })?;
     }
     Ok(())
 }

@@ -21,41 +21,77 @@ template <int LANES, class Value, class Merge> DEVICE Value reduce_lanes(Value v
     return value;
 }
 
-// A kernel that reduces over a cluster calls this first: a block's shared memory may be written only
-// once that block has started.
-template <int CLUSTER> DEVICE void announce_start() {
-    if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned;");
-}
-
-// Over a team of TEAM threads in each of CLUSTER blocks. A team is a power of two up to a warp, or the
-// whole block. Consecutive calls must alternate `turn`, so that a fast warp does not overwrite what a
-// slow one has yet to read. A cluster can reduce once.
-template <int TEAM, int CLUSTER = 1, class Value, class Merge>
-DEVICE Value reduce_team(Value value, Value identity, Merge merge, int turn = 0) {
+// Over a team of TEAM threads: a power of two up to a warp, or the whole block. Consecutive calls must
+// alternate `turn`, so that a fast warp does not overwrite what a slow one has yet to read.
+template <int TEAM, class Value, class Merge> DEVICE Value reduce_team(Value value, Value identity, Merge merge, int turn = 0) {
     value = reduce_lanes<(TEAM < 32 ? TEAM : 32)>(value, merge);
-    if constexpr (TEAM * CLUSTER > 32) {
-        constexpr int WARPS = TEAM / 32, PARTS = WARPS * CLUSTER;
-        __shared__ Value parts[2][PARTS];
+    if constexpr (TEAM > 32) {
+        __shared__ Value parts[2][TEAM / 32];
         const int lane = threadIdx.x % 32;
-        Value* own = &parts[turn][blockIdx.x % CLUSTER * WARPS + threadIdx.x / 32];
-        if constexpr (CLUSTER == 1) {
-            if (lane == 0) *own = value;
-            __syncthreads();
-        } else {
-            asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-            // Each block is handed every part, so none needs another's memory after the barrier.
-            if (lane < CLUSTER) {
-                Value* remote;
-                asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(own), "r"(lane));
-                *remote = value;
-            }
-            __syncwarp();
-            asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-        }
-        value = lane < PARTS ? parts[turn][lane] : identity;
-        UNROLL for (int first = 32; first < PARTS; first += 32)
-            if (first + lane < PARTS) value = merge(value, parts[turn][first + lane]);
-        value = reduce_lanes<32>(value, merge);
+        if (lane == 0) parts[turn][threadIdx.x / 32] = value;
+        __syncthreads();
+        value = reduce_lanes<32>(lane < TEAM / 32 ? parts[turn][lane] : identity, merge);
     }
     return value;
 }
+
+// Gives every thread of CLUSTER blocks the value of each of their warps, any number of times. Every thread
+// makes one, at the kernel's start. A value is a whole number of 16-byte words.
+template <class Value, int THREADS, int CLUSTER> struct Exchange {
+    static constexpr int WARPS = THREADS / 32, PARTS = WARPS * CLUSTER;
+    // Rounds alternate between two sets, so that a fast warp does not overwrite what a slow one has yet to read.
+    struct Shared {
+        alignas(16) uint4 parts[2][PARTS][sizeof(Value) / 16];
+        u64 arrivals[2];
+    };
+    int round = 0;
+
+    static DEVICE Shared& shared() {
+        __shared__ Shared memory;
+        return memory;
+    }
+
+    static DEVICE u32 local(const void* address) { return __cvta_generic_to_shared(address); }
+
+    static DEVICE u32 in_block(int block, const void* address) {
+        u32 remote;
+        asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(local(address)), "r"(block));
+        return remote;
+    }
+
+    DEVICE Exchange() {
+        if constexpr (CLUSTER > 1) {
+            if (threadIdx.x < 2) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(local(&shared().arrivals[threadIdx.x])));
+            asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+        }
+    }
+
+    DEVICE const Value* operator()(const Value& value) {
+        const int lane = threadIdx.x % 32, turn = round % 2;
+        uint4* own = shared().parts[turn][blockIdx.x % CLUSTER * WARPS + threadIdx.x / 32];
+        if constexpr (CLUSTER == 1) {
+            if (lane == 0) *(Value*)own = value;
+            __syncthreads();
+        } else {
+            // A block's shared memory may be written only once that block has started.
+            if (round == 0) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+            // Each block is handed every part, and counts their bytes. A cluster barrier would also wait for
+            // this thread's stores to global memory.
+            const u64* arrivals = &shared().arrivals[turn];
+            if (threadIdx.x == 0)
+                asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(local(arrivals)), "n"(PARTS * sizeof(Value)) : "memory");
+            if (lane < CLUSTER) UNROLL for (int i = 0; i < sizeof(Value) / 16; i++) {
+                const uint4 word = ((const uint4*)&value)[i];
+                asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+                             ::"r"(in_block(lane, own + i)), "r"(in_block(lane, arrivals)), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w)
+                             : "memory");
+            }
+            for (u32 is_complete = 0; !is_complete;)
+                asm volatile("{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+                             : "=r"(is_complete) : "r"(local(arrivals)), "r"(round / 2 % 2) : "memory");
+            __syncwarp();
+        }
+        round++;
+        return (const Value*)shared().parts[turn];
+    }
+};

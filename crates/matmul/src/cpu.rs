@@ -32,6 +32,7 @@ pub fn product(ctx: &Context, left: &Operand, right: &Operand, to: Destination<'
     let scratch = ctx.empty(&[workers, share], DType::F32)?;
     let bias = if let Epilogue::Bias(bias) = to.epilogue { Some(bias.read()?) } else { None };
     let (bias, accumulate) = (bias.as_ref().map(Reader::floats), matches!(to.epilogue, Epilogue::Accumulate));
+    let stores = if accumulate { Stores::Cached } else { Stores::for_output(out.bytes()) };
     let (left_data, right_data, mut out) = (left.tensor.read()?, right.tensor.read()?, out.write()?);
     let tiles = out.matrix().bands(rows).flat_map(|(first, matrix)| {
         matrix.tiles(plan.height, plan.width).map(move |tile| (first / rows, tile))
@@ -45,10 +46,7 @@ pub fn product(ctx: &Context, left: &Operand, right: &Operand, to: Destination<'
             let right =
                 Strip::new(right, right_data.floats(), index, right.transposed, col..col + tile.cols());
             let sums = plan.sum_tile(scratch, &left, &right, [tile.rows(), tile.cols()]);
-            simd::run(
-                Stores::Cached,
-                Finish { sums, bias: bias.map(|bias| bias.skip(col)), accumulate, tile },
-            );
+            simd::run(stores, Finish { sums, bias: bias.map(|bias| bias.skip(col)), accumulate, tile });
         },
     );
     Ok(())
@@ -164,7 +162,7 @@ impl Kernel for Finish<'_> {
                     if let Some(addend) = if self.accumulate { Some(out.read()) } else { self.bias } {
                         value += block.load(addend);
                     }
-                    block.store(out, value);
+                    block.emit(out, value);
                 },
             );
         }

@@ -49,6 +49,13 @@ impl Criterion {
     /// On the CPU this also checks the targets, before anything is written.
     pub fn new(ctx: &Context, check: &Check, options: &Options, call: Result<Call>) -> Result<Criterion> {
         let call = call.and_then(|call| {
+            let tokens = call.token_shape.iter().product::<usize>();
+            check.option(
+                tokens < 1 << 31,
+                "target",
+                format_args!("of {tokens} tokens"),
+                "fewer than 2^31",
+            )?;
             options.check(check, call.returns, call.dtype, call.labels.dtype().is_float()).map(|()| call)
         });
         let (op, mut options) = (check.op(), options.clone());

@@ -106,7 +106,7 @@ impl Options {
         )?;
         Scalar::Host(z_scale).check(check, "lse_square_scale")?;
         if let Some(cap) = softcap {
-            check.option(cap > 0.0 && cap.is_normal(), "softcap", cap, "a finite number above 0")?;
+            check.option((1e-30..=1e30).contains(&cap), "softcap", cap, "a number from 1e-30 to 1e30")?;
         }
         self.weight.iter().try_for_each(|weight| check.float("weight", weight))?;
         self.divisor.iter().try_for_each(|divisor| divisor.check(check, "divisor"))?;

@@ -98,7 +98,12 @@ impl Distribution<'_> {
 
     /// The entropy.
     pub fn entropy(&self) -> Real {
-        self.probabilities.iter().zip(&self.surprises).map(|(&p, &surprise)| p * surprise).sum()
+        let about = |centre: Real| {
+            let terms = self.probabilities.iter().zip(&self.surprises);
+            centre + terms.map(|(&p, &surprise)| p * (surprise - centre)).sum()
+        };
+        // Probabilities sum to 1, so any centre gives the same value. The mean gives the tightest bound.
+        about(Real::exact(about(Real::default()).value))
     }
 
     /// The gradient of the input, for upstream values of the loss and of the entropy.

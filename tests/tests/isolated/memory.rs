@@ -130,3 +130,23 @@ fn a_weights_gradient_can_go_straight_into_its_main_gradient() {
         Ok(())
     });
 }
+
+#[test]
+fn one_chunk_may_have_the_room_of_the_sum_that_it_spares() {
+    alone_on_every_device(|on| {
+        let [hidden, weight] =
+            [640, 16_384].map(|rows| on.randn(&[rows, 256], 0, DType::Bf16).trainable().unwrap());
+        let head = Head {
+            chunking: Chunking { scratch_bytes: Some(12 * MIB), ..Chunking::default() },
+            ..Head::from(&weight)
+        };
+        let before = live(on);
+        let peak = peak_of(on, || {
+            let loss = linear_cross_entropy(&hidden, head, &on.ids(&[1; 640]), XentOptions::default())?;
+            assert_eq!((live(on) - before) / MIB, 20, "all the logits, and nothing else");
+            loss.backward()
+        })?;
+        assert!(peak <= 12 * MIB + hidden.value().bytes() + 3 * weight.value().bytes(), "{peak}");
+        Ok(())
+    });
+}

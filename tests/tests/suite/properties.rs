@@ -40,8 +40,11 @@ fn results(trial: &Trial, device: Device) -> Result<Vec<Vec<u8>>> {
         .collect()
 }
 
-const SHAPES: [(&str, &[usize]); 7] = [
+const SHAPES: [(&str, &[usize]); 10] = [
     ("xent", &[301, 12_007]),
+    ("xent_options", &[1603, 40_001]),
+    ("xent_soft", &[1603, 20_001]),
+    ("linear_xent", &[700, 8, 50_257]),
     ("norm", &[2100, 1601]),
     ("rope", &[2, 700, 9, 3, 192]),
     ("swiglu", &[1100, 3001]),

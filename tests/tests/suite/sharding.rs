@@ -18,8 +18,8 @@ fn over(group: Arc<dyn Collectives>) -> XentOptions {
 fn a_bad_call_on_one_rank_is_an_error_on_all() {
     on_every_device(|on| {
         // Rank 1's tokens, width, targets and smoothing; then what it and the others are told.
-        let faults: [(usize, usize, &[i64], f32, [&str; 2]); 6] = [
-            (2, 4, &[0, 15], 0.0, ["row 1 has index 15", "same targets"]),
+        let faults = [
+            (2, 4, &[0, 15][..], 0.0, ["row 1 has index 15", "same targets"]),
             (2, 4, &[0, 2], 0.0, ["same targets"; 2]),
             (3, 4, &[0, 1, 2], 0.0, ["number of tokens"; 2]),
             (3, 4, &[0, 1], 0.0, ["`target`", "on rank 1"]),

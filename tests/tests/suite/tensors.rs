@@ -78,7 +78,8 @@ fn functions_keep_their_tails_and_special_values() {
         let (inf, nan) = (f32::INFINITY, f32::NAN);
         let inputs = [-inf, -60.0, -1e-20, 0.0, 1e-42, 0.499, 0.501, 1.0, 1.000_001, 60.0, 3e38, inf, nan];
         let x = Var::from(on.tensor(&inputs, &[inputs.len()]));
-        let functions: [(Var, fn(f64) -> f64); 6] = [
+        type Function = fn(f64) -> f64;
+        let functions: [(Var, Function); 6] = [
             (x.log()?, f64::ln),
             (x.tanh()?, f64::tanh),
             (x.sigmoid()?, |x| 1.0 / (1.0 + (-x).exp())),

@@ -24,7 +24,7 @@ const TILE_ROWS: usize = 128;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Chunking {
     /// The most that it holds besides the inputs, the outputs, the gradients and an f32 sum for the weight's.
-    /// The default is 128 MiB on the CPU, and 1 GiB on an accelerator.
+    /// Where one chunk can do without that sum, it may use the sum's room too. The default is 128 MiB on the CPU, and 1 GiB on an accelerator.
     pub scratch_bytes: Option<usize>,
     /// The most tokens in a chunk, if fewer than the scratch has room for.
     pub most_tokens: Option<usize>,
@@ -49,7 +49,14 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub fn new(ctx: &Context, criterion: &Criterion, weight: &Tensor, chunking: Chunking) -> Result<Plan> {
+    /// `sums_weight` says whether several chunks would have forward sum the weight's gradient in f32.
+    pub fn new(
+        ctx: &Context,
+        criterion: &Criterion,
+        weight: &Tensor,
+        chunking: Chunking,
+        sums_weight: bool,
+    ) -> Result<Plan> {
         let (tokens, most_kept) = (criterion.tokens(), chunking.most_kept.unwrap_or(usize::MAX));
         let may_skip =
             most_kept < tokens || matches!(criterion.kept, Some(Scalar::Host(kept)) if kept < tokens as f32);
@@ -87,8 +94,17 @@ impl Plan {
             2 * width * size + 64 + if ranks > 0 { 4 * width + 2 * ranks * SUMMARY_BYTES } else { 0 };
         let logits = classes.next_multiple_of(PITCH_MULTIPLE) * size;
         // The pool rounds each block up by at most a sixteenth.
-        let room = budget.saturating_sub(fixed + fixed / 16);
-        let most = largest_within(room / (logits + beside + beside / 16) * logits) / logits;
+        let rows_within = |bytes: usize| {
+            let room = bytes.saturating_sub(fixed + fixed / 16);
+            largest_within(room / (logits + beside + beside / 16) * logits) / logits
+        };
+        // One chunk needs no such sum, and may have its memory instead.
+        let is_one_chunk = sums_weight && computed <= rows_within(budget.saturating_add(4 * classes * width));
+        let most = if is_one_chunk && computed <= chunking.most_tokens.unwrap_or(usize::MAX) {
+            computed.max(1)
+        } else {
+            rows_within(budget)
+        };
         if most == 0 {
             let expected =
                 format_args!("room for one token's logits beside the {fixed} bytes that this call needs");

@@ -151,7 +151,10 @@ fn describe(
     let [scratch, tokens, kept] = [chunking.scratch_bytes, chunking.most_tokens, chunking.most_kept]
         .map(|limit| limit.unwrap_or(usize::MAX));
     check.option(tokens > 0, "most_tokens", tokens, "at least 1")?;
-    let (labels, layer) = (contiguous(ctx, target)?, [width, scratch, tokens, kept, usize::from(needs[0])]);
+    let choices = [needs[0], needs[1], chunking.recompute]
+        .into_iter()
+        .fold(0, |bits, choice| 2 * bits + usize::from(choice));
+    let (labels, layer) = (contiguous(ctx, target)?, [width, scratch, tokens, kept, choices]);
     let (token_shape, dtype) = (token_shape.into(), hidden.dtype());
     Ok(Call { labels, token_shape, classes, dtype, returns: Returns::default(), temperature: None, layer })
 }
@@ -167,11 +170,17 @@ fn run(
         [needs[0], needs[1], needs[2] && inputs.bias.is_some()],
         [Some(inputs.hidden), Some(inputs.weight), inputs.bias],
     );
-    let (plan, results) =
-        (Plan::new(ctx, &criterion, inputs.weight, chunking)?, criterion.empty_results(ctx)?);
-    let layer = layer(ctx, &plan, given.map(|input| input.cloned()))?;
-    let stores = needs.contains(&true) && !chunking.recompute;
-    let differentiates = stores && criterion.can_store_gradient(inputs.weight.dtype());
+    let (dtype, stores) = (inputs.weight.dtype(), needs.contains(&true) && !chunking.recompute);
+    let differentiates = stores && criterion.can_store_gradient(dtype);
+    let plan = Plan::new(
+        ctx,
+        &criterion,
+        inputs.weight,
+        chunking,
+        differentiates && needs[1] && dtype != DType::F32,
+    )?;
+    let (layer, results) =
+        (layer(ctx, &plan, given.map(|input| input.cloned()))?, criterion.empty_results(ctx)?);
     let mut gradients = (differentiates && plan.chunks() > 1)
         .then(|| Gradients::new(ctx, &layer, needs, None))
         .transpose()?;

@@ -12,9 +12,15 @@ static SOURCE: Source = Source(&[
     ("rows.cu", include_str!("rows.cu")),
 ]);
 
-/// A thread holds this many bytes of a row, in about 100 registers in all. That many threads fit on a processor.
+/// A thread holds this many bytes of a row.
 const HELD_BYTES: usize = 256;
-const RESIDENT_THREADS: usize = 640;
+
+/// More than the shared memory in which a cluster exchanges its summaries.
+const EXCHANGE_BYTES: usize = 10 << 10;
+
+/// A cluster takes up to this many rows, so long as that leaves this many clusters to even out the card's load.
+const MOST_ROWS_PER_CLUSTER: usize = 8;
+const FEWEST_CLUSTERS: usize = 512;
 
 /// What a program is compiled for, so that an option which is off costs nothing.
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +48,9 @@ struct Plan {
     packs: usize,
     /// Whether the row fits in those registers. If not, it is read a second time for the gradient.
     resident: bool,
+    /// The shared memory in which a block keeps its class weights, and that into which it fetches its next row.
+    /// Each is 0 if it is not needed or does not fit.
+    staged: [usize; 2],
 }
 
 impl Variant {
@@ -70,23 +79,52 @@ impl Variant {
     }
 
     fn plan(self, specs: Specs, classes: usize) -> Plan {
-        let (pack, label_bytes) =
+        let (pack, label_size) =
             (pack_len(self.logits, 0), if self.labels.is_float() { self.labels.size() } else { 0 });
-        let (row_packs, most_packs) =
-            ((classes / pack).max(1), HELD_BYTES / pack / (self.held().size() + label_bytes));
-        let packs = row_packs.div_ceil(32).min(most_packs);
-        let threads = row_packs.div_ceil(packs);
+        let (row_packs, pack_bytes) = ((classes / pack).max(1), pack * (self.held().size() + label_size));
+        let (usual_packs, most_blocks) = (HELD_BYTES / pack_bytes, if specs.clusters { 8 } else { 1 });
+        let mut packs = row_packs.div_ceil(32).min(usual_packs);
         // Small blocks let several rows share a processor, one loading while another stores.
-        let cluster = if specs.clusters { threads.div_ceil(128).next_power_of_two().min(8) } else { 1 };
-        match threads.div_ceil(cluster).next_multiple_of(32) {
-            threads @ ..=RESIDENT_THREADS => Plan { cluster, threads, packs, resident: true },
-            _ => Plan { cluster, threads: 512, packs: most_packs / 2, resident: false },
+        let block = if self.repeats() { self.resident_threads() / 2 } else { 128 };
+        let cluster = row_packs.div_ceil(packs * block).next_power_of_two().min(most_blocks);
+        // Two blocks on a processor are worth a quarter more registers.
+        if self.repeats() && row_packs <= cluster * block * (usual_packs * 5 / 4) {
+            packs = packs.max(row_packs.div_ceil(cluster * block));
         }
+        let threads = row_packs.div_ceil(packs * cluster).next_multiple_of(32);
+        if threads > self.resident_threads() {
+            return Plan { cluster, threads: 512, packs: usual_packs / 2, resident: false, staged: [0; 2] };
+        }
+        let packs = row_packs.div_ceil(cluster * threads);
+        let mut room =
+            (specs.shared_memory / (self.resident_threads() / threads).min(2)).saturating_sub(EXCHANGE_BYTES);
+        let mut take = |wanted: bool, size: usize| {
+            let bytes =
+                Some(threads * packs * pack * size).filter(|&bytes| wanted && bytes <= room).unwrap_or(0);
+            room -= bytes;
+            bytes
+        };
+        let staged = [
+            take(self.weighted && self.has_shares(), 4),
+            take(self.repeats() && self.aligned, self.logits.size() + label_size),
+        ];
+        Plan { cluster, threads, packs, resident: true, staged }
+    }
+
+    /// How many fit on a processor, at about 100 registers each, or 128 if they take several rows.
+    fn resident_threads(self) -> usize {
+        if self.repeats() { 512 } else { 640 }
+    }
+
+    /// Whether a cluster takes several rows. That pays where a row takes too long to compute for other blocks to
+    /// keep memory busy meanwhile.
+    fn repeats(self) -> bool {
+        self.capped || self.has_shares()
     }
 
     fn program(self, plan: Plan) -> Program {
         let (soft, resident_blocks) =
-            (self.labels.is_float(), (RESIDENT_THREADS / plan.threads).clamp(1, 16));
+            (self.labels.is_float(), (self.resident_threads() / plan.threads).clamp(1, 16));
         let types = [
             ("T", self.logits),
             ("Held", self.held()),
@@ -96,6 +134,10 @@ impl Variant {
         ];
         let flags = [
             ("RESIDENT", plan.resident),
+            ("STAGES_WEIGHTS", plan.staged[0] > 0),
+            ("STAGES_ROWS", plan.staged[1] > 0),
+            ("SMOOTHED", self.smoothed),
+            ("REPEATS", self.repeats()),
             ("ALIGNED", self.aligned),
             ("CAPPED", self.capped),
             ("SOFT", soft),
@@ -189,7 +231,11 @@ pub fn run(
     let vectors =
         [labels.address(stream)?, read(listed)?, read(options.weight.as_ref())?, read(pass.gathered)?];
     let ranks = pass.gathered.map_or(0, |gathered| gathered.shape()[0]);
-    let sizes = [rows, ranks, first_token, own.start, own.len(), criterion.classes.all, skew];
+    let rows_per_cluster =
+        if variant.repeats() { (rows / FEWEST_CLUSTERS).clamp(1, MOST_ROWS_PER_CLUSTER) } else { 1 };
+    let clusters = if variant.repeats() { rows.div_ceil(pack * rows_per_cluster) * pack } else { rows };
+    let sizes =
+        [rows, rows_per_cluster, ranks, first_token, own.start, own.len(), criterion.classes.all, skew];
     let inputs = ((matrices, vectors), (sizes, options.ignore_index));
 
     let matrices = [
@@ -213,11 +259,18 @@ pub fn run(
         options.lse_square_scale,
         smoothing / criterion.classes.all as f32,
         1.0 - smoothing,
-        options.softcap.unwrap_or(1.0),
-        sharpness,
+        options.softcap.map_or(1.0, f32::recip),
+        sharpness * options.softcap.unwrap_or(1.0),
     ];
     let formula = ([criterion.divisors[0].arg(stream)?, criterion.divisors[1].arg(stream)?], numbers);
-    let (grid, fault) = (Grid::new(rows * plan.cluster, plan.threads), stream.fault_site(criterion.op));
+    let (grid, fault) = (
+        Grid {
+            blocks: clusters * plan.cluster,
+            threads: plan.threads,
+            shared_memory: plan.staged.iter().sum(),
+        },
+        stream.fault_site(criterion.op),
+    );
     // SAFETY: the sizes are the tensors' own, the listed tokens are ours, and the kernel checks each target.
     unsafe {
         stream.launch(&variant.program(plan), c"cross_entropy", grid, &[&inputs, &outputs, &formula, &fault])

@@ -1,4 +1,4 @@
-// Results and gradient of one row per cluster. The row stays in registers between the two, so it is read once
+// Results and gradient of one row at a time in each cluster. The row stays in registers between the two, so it is read once
 // and the gradient may overwrite it. Null pointers stand for what is not given or not wanted.
 
 struct Inputs {
@@ -11,7 +11,7 @@ struct Inputs {
     const i64* tokens;
     const float* all_weights;
     const Summary* gathered;
-    i64 rows, ranks, first_token, first_class, classes, all_classes, skew, ignore_index;
+    i64 rows, rows_per_cluster, ranks, first_token, first_class, classes, all_classes, skew, ignore_index;
 };
 
 struct Outputs {
@@ -30,39 +30,59 @@ struct Outputs {
     }
 };
 
-// Adds classes to a summary whose `max` covers them. Called from the last class to the first, so that the
-// first of equal logits is found last.
-template <int N> DEVICE void add(Summary& sums, const Formula& formula, const Classes<N>& classes, int first) {
+// Adds classes to a summary whose `max` covers them.
+template <int N> DEVICE void add(Summary& sums, const Formula& formula, const Classes<N>& classes) {
     float terms[2] = {0.f, 0.f};
-    UNROLL for (int j = N - 1; j >= 0; j--) {
+    UNROLL for (int j = 0; j < N; j++) {
         const float logit = classes.logits[j], share = classes.shares[j], term = PROBABILITIES ? 0.f : formula.term(logit, sums.max);
-        terms[j % 2] = j >= N - 2 ? term : terms[j % 2] + term;
+        terms[j % 2] = j < 2 ? term : terms[j % 2] + term;
         if (SHARES) sums.shares += share;
-        if (SHARES && share != 0.f) sums.shared_gaps += share * (PROBABILITIES ? -logf(logit) : sums.max - logit);
+        if (SHARES && (CAPPED || share != 0.f)) sums.shared_gaps += share * (PROBABILITIES ? -logf(logit) : sums.max - logit);
         if (ENTROPY && term != 0.f) sums.likely_gaps += term * (sums.max - logit);
-        if (PREDICTS && logit == sums.max) sums.best = first + j;
     }
     sums.others += terms[0] + terms[1];
 }
 
-DEVICE Summary summarise(Sweep& held, const Row& row, const Cut& cut, const Classes<1>& edge, float target_logit, int first_class) {
-    Summary all = {fmaxf(edge.logits[0], LOWEST)};
-    add(all, row.formula, edge, first_class + cut.edge);
+template <int N> DEVICE void find_best(Summary& sums, const Floats<N>& logits, int first) {
+    UNROLL for (int j = 0; j < N; j++)
+        if (logits[j] == sums.max) sums.best = min(sums.best, first + j);
+}
+
+using Summaries = Exchange<Summary, THREADS, CLUSTER>;
+
+// A warp agrees on its largest logit first, so that its lanes' sums simply add.
+DEVICE Summary summarise(Summaries& exchange, Sweep& held, Given& given, const Row& row, const Cut& cut, const Classes<1>& edge, float target_logit, int first_class) {
+    const Formula& formula = row.formula;
+    Summary own = {fmaxf(fmaxf(edge.logits[0], row.target >= 0 ? target_logit : LOWEST), formula.floor())};
     for (int sweep = 0; cut.has_sweep(sweep); sweep += TEAM * PACKS) {
-        held.load(row, cut, sweep);
-        Summary part = {fmaxf(held.largest(), LOWEST)};
-        UNROLL for (int i = PACKS - 1; i >= 0; i--) {
-            add(part, row.formula, held.get(row, cut, sweep, i), first_class + cut.first_class(cut.pack(sweep, i)));
+        held.load(row, cut, sweep, given);
+        float max = fmaxf(own.max, PREDICTS ? LOWEST : largest(held.logits, PACKS)), by_pack[PACKS];
+        if (PREDICTS) UNROLL for (int i = 0; i < PACKS; i++) max = fmaxf(max, by_pack[i] = largest(held.logits + i, 1));
+        const Summary risen = {reduce_lanes<32>(max, Max())};
+        own = RESIDENT ? risen : formula(risen, own);
+        UNROLL for (int i = 0; i < PACKS; i++) {
+            const Classes<PACK> part = held.get(row, i);
+            add(own, formula, part);
+            if (PREDICTS && __builtin_expect(by_pack[i] == own.max, 0)) find_best(own, part.logits, first_class + held.span.first + i * STRIDE);
             held.keep_packed(i);
         }
-        all = row.formula(all, part);
     }
-    if (row.target >= 0) {
-        Summary target = {fmaxf(target_logit, LOWEST)};
-        if (target_logit == target.max) target.best = first_class + row.target;
-        all = row.formula(all, target);
+    if (cut.member < 2 * PACK) {
+        add(own, formula, edge);
+        if (PREDICTS) find_best(own, edge.logits, first_class + cut.edge);
     }
-    return reduce_team<THREADS, CLUSTER>(all, Summary(), row.formula);
+    if (PREDICTS && row.target >= 0) find_best(own, splat<1>(target_logit), first_class + row.target);
+    own = add_lanes(own);
+    if constexpr (TEAM > 32) {
+        const Summary* warps = exchange(own);
+        const int lane = threadIdx.x % 32;
+        own = lane < TEAM / 32 ? warps[lane] : Summary();
+        UNROLL for (int first = 32; first < TEAM / 32; first += 32)
+            if (first + lane < TEAM / 32) own = formula(own, warps[first + lane]);
+        own = add_lanes(formula({reduce_lanes<32>(own.max, Max())}, own));
+    }
+    own.shares *= formula.share_unit(), own.shared_gaps *= formula.share_unit();
+    return own;
 }
 
 template <int N> DEVICE Floats<N> gradient_of(const Classes<N>& classes, const Formula& formula, float max, const Slopes& slopes) {
@@ -78,22 +98,26 @@ template <int N> DEVICE Floats<N> gradient_of(const Classes<N>& classes, const F
 }
 
 template <class E> DEVICE void fill_row(E* out, const Cut& cut, int classes, float value) {
-    for (int pack = cut.member; pack < cut.packs; pack += TEAM) store_pack(out + cut.first_class(pack), splat<PACK>(value));
+    for (int pack = cut.member; pack < cut.packs; pack += TEAM) store_pack(out + cut.head + pack * PACK, splat<PACK>(value));
     if (cut.edge < classes) out[cut.edge] = narrow<E>(value);
 }
 
-#if __CUDA_ARCH__ >= 900
-#define IN_CLUSTERS __cluster_dims__(CLUSTER)
-#else
-#define IN_CLUSTERS
-#endif
+// A row, with its token and that token's target.
+struct Turn {
+    u32 number, token;
+    i64 target;
 
-KERNEL(THREADS, MIN_BLOCKS) IN_CLUSTERS
-cross_entropy(const __grid_constant__ Inputs in, const __grid_constant__ Outputs out, const __grid_constant__ Formula formula, FaultSite fault) {
-    const i64 number = blockIdx.x / CLUSTER, token = in.tokens ? in.tokens[number] : in.first_token + number;
-    const i64 target = SOFT ? -1 : in.targets[token];
+    DEVICE Turn(const Inputs& in, i64 row) : number(min(row, in.rows)), token(0), target(in.ignore_index) {
+        if (row >= in.rows) return;
+        token = in.tokens ? in.tokens[row] : in.first_token + row;
+        if (!SOFT) target = in.targets[token];
+    }
+};
+
+DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula, FaultSite fault, Summaries& exchange, const Cut& cut,
+                    const float* weights, const Turn& turn, Given& given) {
+    const i64 number = turn.number, token = turn.token, target = turn.target;
     const int classes = in.classes;
-    const Cut cut(number, classes, in.skew);
     const bool is_ignored = !SOFT && target == in.ignore_index, is_bad = !SOFT && !is_ignored && u64(target) >= in.all_classes;
     if (is_ignored || is_bad) {
         const float value = is_bad ? not_a_number() : 0.f;
@@ -108,8 +132,7 @@ cross_entropy(const __grid_constant__ Inputs in, const __grid_constant__ Outputs
     }
     const bool has_target = !SOFT && !is_ignored, owns_target = has_target && u64(target - in.first_class) < classes;
     const bool is_gathered = SHARDED && in.gathered, writes = out.gradient.first || (SOFTMAX && out.softmax.first);
-    if (!is_gathered) announce_start<CLUSTER>();
-    const Row row = {formula, in.logits[number], in.soft_labels[token], in.weights[number % PACK], owns_target ? int(target - in.first_class) : -PACK};
+    const Row row = {formula, in.logits[number], in.soft_labels[token], weights, owns_target ? int(target - in.first_class) : -1};
     const Classes<1> edge = row.single(cut.edge, classes);
     const float weight = has_target && in.all_weights ? in.all_weights[target] : 1.f;
     const auto upstream_of = [&](int which, float absent) { return in.upstream[which].first ? *in.upstream[which][token] : absent; };
@@ -121,7 +144,7 @@ cross_entropy(const __grid_constant__ Inputs in, const __grid_constant__ Outputs
     Summary summary;
     float target_logit = 0.f;
     if (is_gathered) {
-        if (RESIDENT && writes) held.load(row, cut, 0);
+        if (RESIDENT && writes) held.load(row, cut, 0, given);
         for (int rank = 0; rank < in.ranks; rank++) {
             const Summary part = in.gathered[rank * in.rows + number];
             summary = formula(summary, part);
@@ -129,7 +152,7 @@ cross_entropy(const __grid_constant__ Inputs in, const __grid_constant__ Outputs
         }
     } else {
         if (owns_target) target_logit = formula.capped(widen(row.logits[row.target]));
-        summary = summarise(held, row, cut, edge, target_logit, in.first_class);
+        summary = summarise(exchange, held, given, row, cut, edge, target_logit, in.first_class);
     }
     summary.target = target_logit;
     if (SHARDED && out.summaries && cut.member == 0) out.summaries[number] = summary;
@@ -140,41 +163,84 @@ cross_entropy(const __grid_constant__ Inputs in, const __grid_constant__ Outputs
     if (cut.member == 0 && !is_ignored) out.report(token, outcome, target);
     if (!writes) return;
 
-    const auto write_softmax = [&](int first, auto logits) {
+    const auto write_softmax = [&](int first, int offset, auto logits) {
         if (!SOFTMAX || !out.softmax.first) return;
-        UNROLL for (float& value : logits.values) value = formula.term(value, summary.max) * (1.f / slopes.total);
-        store_pack(out.softmax[number] + first, logits);
+        UNROLL for (float& value : logits.values) value = formula.term(value, summary.max) * slopes.over_total;
+        store_pack(out.softmax[number] + first + offset, logits);
     };
     // Times the upstream value, just as a stored gradient would be.
-    const auto write_gradient = [&](int first, auto values) {
+    const auto write_gradient = [&](int first, int offset, auto values) {
         if (SOFTMAX && !out.gradient.first) return;
         if (upstream != 1.f) {
             if constexpr (SAME<T, bf16>) values = rounded<T>(values);
             UNROLL for (float& value : values.values) value *= upstream;
         }
         if (SOFTMAX && is_ignored) values = {};
-        store_pack(out.gradient[number] + first, values);
+        store_pack(out.gradient[number] + first + offset, values);
     };
     bool wrote_over_target = cut.edge == row.target;
     for (int sweep = 0; cut.has_sweep(sweep); sweep += TEAM * PACKS) {
-        if constexpr (!RESIDENT) held.load(row, cut, sweep);
+        if constexpr (!RESIDENT) held.load(row, cut, sweep, given);
         UNROLL for (int i = 0; i < PACKS; i++) {
-            if (cut.pack(sweep, i) >= cut.packs) break;
-            const int first = cut.first_class(cut.pack(sweep, i));
-            const Classes<PACK> part = held.get(row, cut, sweep, i);
-            write_softmax(first, part.logits);
-            write_gradient(first, gradient_of(part, formula, summary.max, slopes));
-            wrote_over_target |= u32(row.target - first) < PACK;
+            if (!held.span.has(i)) break;
+            const Classes<PACK> part = held.get(row, i);
+            write_softmax(held.span.first, i * STRIDE, part.logits);
+            write_gradient(held.span.first, i * STRIDE, gradient_of(part, formula, summary.max, slopes));
         }
+        wrote_over_target |= held.span.target_pack >= 0 && held.span.has(held.span.target_pack);
     }
     if (cut.edge < classes) {
-        write_softmax(cut.edge, edge.logits);
-        write_gradient(cut.edge, gradient_of(edge, formula, summary.max, slopes));
+        write_softmax(cut.edge, 0, edge.logits);
+        write_gradient(cut.edge, 0, gradient_of(edge, formula, summary.max, slopes));
     }
     // By the thread that has just written there. The clobber keeps the two stores in order.
     asm volatile("" ::: "memory");
     if (wrote_over_target) {
-        write_softmax(row.target, splat<1>(target_logit));
-        write_gradient(row.target, splat<1>(slopes.target * formula.cap_slope(target_logit)));
+        write_softmax(row.target, 0, splat<1>(target_logit));
+        write_gradient(row.target, 0, splat<1>(slopes.target * formula.cap_slope(target_logit)));
+    }
+}
+
+#if __CUDA_ARCH__ >= 900
+#define IN_CLUSTERS __cluster_dims__(CLUSTER)
+#else
+#define IN_CLUSTERS
+#endif
+
+// With REPEATS, a cluster takes several rows that are PACK apart and so cut alike. It then stages its weights
+// once, and the next row is on its way while this one is computed.
+KERNEL(THREADS, MIN_BLOCKS) IN_CLUSTERS
+cross_entropy(const __grid_constant__ Inputs in, const __grid_constant__ Outputs out, const __grid_constant__ Formula formula, FaultSite fault) {
+    const u32 cluster = blockIdx.x / CLUSTER;
+    const i64 first = REPEATS ? cluster / PACK * PACK * in.rows_per_cluster + cluster % PACK : cluster;
+    if (first >= in.rows) return;
+    Turn turn(in, first);
+    Summaries exchange;
+    Cut cut(first, in.classes, in.skew);
+    const float* weights = in.weights[first % PACK];
+    Given given;
+    if (!REPEATS) return process(in, out, formula, fault, exchange, cut, weights, turn, given);
+
+    const auto fetch = [&](const Turn& row) {
+        if (!STAGES_ROWS || row.number == in.rows || !(SOFT || SOFTMAX || row.target != in.ignore_index)) return;
+        LogitSlots::fetch(in.logits[row.number], cut.span(0));
+        if (SOFT) LabelSlots::fetch(in.soft_labels[row.token], cut.span(0));
+    };
+    if (STAGES_WEIGHTS) WeightSlots::pad(cut.span(0), 0.f), WeightSlots::fetch(weights, cut.span(0));
+    if (STAGES_ROWS) LogitSlots::pad(cut.span(0), -infinity());
+    if (STAGES_ROWS && SOFT) LabelSlots::pad(cut.span(0), 0.f);
+    fetch(turn);
+    Turn next(in, in.rows_per_cluster > 1 ? first + PACK : in.rows);
+    for (int left = in.rows_per_cluster; turn.number < in.rows; left--) {
+        // Its row must not look the same for a whole warp, or the compiler waits here to move its target into a
+        // uniform register.
+        const Turn later(in, (left > 2 ? i64(next.number) + PACK : in.rows) + (cut.member >> 30));
+        // Or the compiler would hoist every pack's address and bounds out of the loop, and run out of registers.
+        asm volatile("" : "+r"(cut.head), "+r"(cut.packs));
+        await_slots();
+        if (STAGES_ROWS) given.read_slots();
+        fetch(next);
+        process(in, out, formula, fault, exchange, cut, weights, turn, given);
+        turn = next, next = later;
     }
 }

@@ -72,11 +72,17 @@ impl Summary {
 }
 
 impl Formula {
+    /// What exponentials are multiplied by when their base rises by `shift`.
+    #[inline]
+    pub fn shrink(&self, shift: f32) -> f32 {
+        if shift == 0.0 { 1.0 } else { (-shift * self.sharpness).exp() }
+    }
+
     #[inline]
     pub fn merge(&self, a: Summary, b: Summary) -> Summary {
         let (high, low) = if a.max < b.max { (b, a) } else { (a, b) };
         let shift = if self.use_softmax { (high.max - low.max).min(f32::MAX) } else { 0.0 };
-        let shrink = if shift == 0.0 { 1.0 } else { (-shift * self.sharpness).exp() };
+        let shrink = self.shrink(shift);
         Summary {
             others: high.others + low.others * shrink,
             shares: high.shares + low.shares,
@@ -89,6 +95,7 @@ impl Formula {
     }
 
     /// `target_weight` is `None` for soft labels. `upstream` multiplies the slopes of the loss and the entropy.
+    #[inline(always)]
     pub fn conclude(
         &self,
         row: &Summary,

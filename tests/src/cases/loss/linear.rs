@@ -81,13 +81,17 @@ pub const HALF_IGNORED: Op = Op {
 pub const LOG_PROBS: Op = Op {
     name: "log_probs",
     cases: |dtype| {
-        let base = Linear::new(Loss::IGNORING, dtype).of_log_probs(0.7);
+        let base = Linear::new(Loss::IGNORING, dtype).of_log_probs(0.9).sized([130, 40, 515]);
         let others = [
             Linear { loss: Loss { cap: Some(1.5), ..base.loss }, ..base },
             base.of_log_probs(1.0),
             base.sized([3, 16, 50_257]),
         ];
-        all(base.in_each_way().chain(others))
+        // Upstream values of both signs cancel in the bias's gradient, which few tokens keep distinct.
+        all(base
+            .in_each_way()
+            .map(|case| if case.bias { case.sized([6, 8, 30_011]) } else { case })
+            .chain(others))
     },
     arbitrary: |dtype| {
         (Linear::arbitrary(dtype), 0.5..2.0f32)
@@ -121,9 +125,9 @@ impl Linear {
     pub fn new(loss: Loss, dtype: DType) -> Linear {
         let chunking = Chunking::default();
         Linear {
-            tokens: 70,
-            width: 48,
-            classes: 131,
+            tokens: 50,
+            width: 40,
+            classes: 515,
             dtype,
             loss,
             bias: false,

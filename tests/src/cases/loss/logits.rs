@@ -77,6 +77,8 @@ pub const OPTIONS: Op = Op {
         let base = Xent::new(Loss::LOADED, dtype);
         let others = [
             Xent { input: Fill::Constant(0.5), ..base },
+            // Enough rows for each cluster to take several.
+            Xent { rows: 1603, classes: 131, ..base },
             Xent {
                 classes: 5,
                 rows: 64,
@@ -105,6 +107,7 @@ pub const SOFT_LABELS: Op = Op {
         let reduced = REDUCTIONS.map(|reduction| Xent { loss: Loss { reduction, ..loaded.loss }, ..loaded });
         let others = [
             base.with_soft_labels(DType::F32),
+            Xent { rows: 1603, classes: 131, ..base },
             Xent { inner: Some(3), ..base },
             Xent { overwrite: true, ..base },
         ];

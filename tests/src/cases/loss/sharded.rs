@@ -130,7 +130,9 @@ impl Case for Sharded {
         let bits = |(_, outputs): &Rank| {
             outputs.iter().map(|output| output.value().to_bytes()).collect::<Result<Vec<_>>>()
         };
-        ranks.iter().try_for_each(|rank| Ok(assert!(bits(rank)? == bits(&ranks[0])?, "ranks disagree")))?;
+        for rank in &ranks {
+            assert!(bits(rank)? == bits(&ranks[0])?, "ranks disagree");
+        }
 
         // To the graph outside, all the ranks are one op whose output is their differentiable ones, stacked.
         let (mut outputs, count) =

@@ -15,6 +15,9 @@ use super::{
 };
 use crate::criterion::Criterion;
 
+/// What a row costs whatever its length, in elements.
+const ROW_COST: usize = 256;
+
 pub fn run(ctx: &Context, pass: &Pass<'_>, labels: &Tensor, summaries: Option<&Tensor>) -> Result<()> {
     let (criterion, rows, classes) = (pass.criterion, pass.logits.shape()[0], pass.logits.shape()[1]);
     let overwrites = pass.gradient.is_some_and(|gradient| gradient.shares_storage(pass.logits));
@@ -45,8 +48,9 @@ pub fn run(ctx: &Context, pass: &Pass<'_>, labels: &Tensor, summaries: Option<&T
     };
 
     let lens = job.scratch_lens(classes, pass.gradient.is_some() || pass.softmax.is_some());
-    let (share, height) = (parallel::scratch_len(&lens), parallel::rows_per_task(classes / 4));
-    let workers = parallel::workers(2 * rows * classes).min(rows).min(pass.workspace / (4 * share)).max(1);
+    let (share, height) = (parallel::scratch_len(&lens), parallel::rows_per_task(classes / 4 + ROW_COST));
+    let workers =
+        parallel::workers(rows * (2 * classes + ROW_COST)).min(rows).min(pass.workspace / (4 * share)).max(1);
     let (scratch, outcomes) = (
         ctx.empty(&[workers, share], DType::F32)?,
         ctx.empty(&[rows, size_of::<Outcome>() / 4], DType::F32)?,

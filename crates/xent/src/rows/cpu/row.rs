@@ -80,7 +80,7 @@ impl<S: Simd> Row<'_, S> {
             if predicts && part.max > row.max {
                 part.best = (start + first_equal(vectors, chunk, part.max)) as i32;
             }
-            row = formula.merge(row, part);
+            row = if start == 0 { part } else { formula.merge(row, part) };
         }
         row
     }
@@ -109,7 +109,7 @@ impl<S: Simd> Row<'_, S> {
         let (vectors, formula, classes) = (self.vectors, self.formula, out.read().count());
         let has_options = !self.logits.is_empty() || !self.shares.is_empty();
         for (start, base) in (0..classes).step_by(CHUNK).zip(&*self.bases) {
-            let (terms, shrink) = (&self.terms[start..], ((base - row.max) * formula.sharpness).exp());
+            let (terms, shrink) = (&self.terms[start..], formula.shrink(row.max - base));
             let (out, next) =
                 (out.slice(start..classes.min(start + CHUNK)), next.map(|next| next.skip(start)));
             if !has_options {
