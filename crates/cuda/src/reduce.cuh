@@ -17,13 +17,15 @@ DEVICE float2 swap_lanes(float2 value, int distance) {
 
 // Over each aligned group of LANES lanes, a power of two. The whole warp must call it.
 template <int LANES, class Value, class Merge> DEVICE Value reduce_lanes(Value value, Merge merge) {
-    UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) value = merge(value, swap_lanes(value, distance));
+    UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2)
+        value = merge(value, swap_lanes(value, distance));
     return value;
 }
 
 // Over a team of TEAM threads: a power of two up to a warp, or the whole block. Consecutive calls must
 // alternate `turn`, so that a fast warp does not overwrite what a slow one has yet to read.
-template <int TEAM, class Value, class Merge> DEVICE Value reduce_team(Value value, Value identity, Merge merge, int turn = 0) {
+template <int TEAM, class Value, class Merge>
+DEVICE Value reduce_team(Value value, Value identity, Merge merge, int turn = 0) {
     value = reduce_lanes<(TEAM < 32 ? TEAM : 32)>(value, merge);
     if constexpr (TEAM > 32) {
         __shared__ Value parts[2][TEAM / 32];
@@ -61,7 +63,8 @@ template <class Value, int THREADS, int CLUSTER> struct Exchange {
 
     DEVICE Exchange() {
         if constexpr (CLUSTER > 1) {
-            if (threadIdx.x < 2) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(local(&shared().arrivals[threadIdx.x])));
+            if (threadIdx.x < 2)
+                asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(local(&shared().arrivals[threadIdx.x])));
             asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
         }
     }
@@ -79,16 +82,23 @@ template <class Value, int THREADS, int CLUSTER> struct Exchange {
             // this thread's stores to global memory.
             const u64* arrivals = &shared().arrivals[turn];
             if (threadIdx.x == 0)
-                asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(local(arrivals)), "n"(PARTS * sizeof(Value)) : "memory");
+                asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(local(arrivals)),
+                             "n"(PARTS * sizeof(Value))
+                             : "memory");
             if (lane < CLUSTER) UNROLL for (int i = 0; i < sizeof(Value) / 16; i++) {
                 const uint4 word = ((const uint4*)&value)[i];
-                asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-                             ::"r"(in_block(lane, own + i)), "r"(in_block(lane, arrivals)), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w)
-                             : "memory");
+                asm volatile(
+                    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::
+                        "r"(in_block(lane, own + i)),
+                    "r"(in_block(lane, arrivals)), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w)
+                    : "memory");
             }
             for (u32 is_complete = 0; !is_complete;)
-                asm volatile("{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
-                             : "=r"(is_complete) : "r"(local(arrivals)), "r"(round / 2 % 2) : "memory");
+                asm volatile(
+                    "{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+                    : "=r"(is_complete)
+                    : "r"(local(arrivals)), "r"(round / 2 % 2)
+                    : "memory");
             __syncwarp();
         }
         round++;

@@ -121,7 +121,8 @@ KERNEL(THREADS) rms_norm_backward(Inputs in, Rows<const T> upstreams, Rows<T> gr
                 }
                 if (grad_x.first) store(grad_x[row] + col, grad);
                 if (!partial.first) continue;
-                if constexpr (!RESIDENT) sums[i] = row == blockIdx.x ? splat<PACK>(0.f) : load<PACK>(partial[blockIdx.x] + col);
+                if constexpr (!RESIDENT)
+                    sums[i] = row == blockIdx.x ? splat<PACK>(0.f) : load<PACK>(partial[blockIdx.x] + col);
                 values = rounded<T>(values);
                 UNROLL for (int j = 0; j < PACK; j++) sums[i][j] += dy[j] * values[j];
                 if constexpr (!RESIDENT) store(partial[blockIdx.x] + col, sums[i]);

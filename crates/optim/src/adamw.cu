@@ -17,7 +17,8 @@ struct Factors { float grad, decay, step, root, eps; };
 
 template <int N> DEVICE void update(Arrays arrays, i64 at, Beta beta1, Beta beta2, Factors factors) {
     const Floats<N> grads = load<N>(arrays.grad + at);
-    Floats<N> weights = load<N>(arrays.weights + at), mean = load<N>(arrays.mean + at), square = load<N>(arrays.square + at);
+    Floats<N> weights = load<N>(arrays.weights + at), mean = load<N>(arrays.mean + at),
+              square = load<N>(arrays.square + at);
     if (arrays.master) {
         const Floats<N> master = load<N>(arrays.master + at);
         UNROLL for (int i = 0; i < N; i++) weights[i] = rounded<T>(master[i]) == weights[i] ? master[i] : weights[i];
@@ -26,7 +27,8 @@ template <int N> DEVICE void update(Arrays arrays, i64 at, Beta beta1, Beta beta
         const float grad = grads[i] * factors.grad;
         mean[i] = mean[i] * beta1.kept + grad * beta1.taken;
         square[i] = square[i] * beta2.kept + grad * beta2.taken * grad;
-        weights[i] = weights[i] * factors.decay - mean[i] * factors.step / (sqrtf(square[i]) * factors.root + factors.eps);
+        weights[i] =
+            weights[i] * factors.decay - mean[i] * factors.step / (sqrtf(square[i]) * factors.root + factors.eps);
     }
     store(arrays.mean + at, mean);
     store(arrays.square + at, square);

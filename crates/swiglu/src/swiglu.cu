@@ -20,7 +20,8 @@ KERNEL(THREADS) swiglu_backward(Extent extent, Rows<const T> gate, Rows<const T>
     i64 row = thread_index();
     if (row >= extent.packs) return;
     const i64 col = split_off(row, extent.packs_per_row) * PACK;
-    const Floats<PACK> x = load<PACK>(gate[row] + col), ups = load<PACK>(up[row] + col), dy = load<PACK>(upstream[row] + col);
+    const Floats<PACK> x = load<PACK>(gate[row] + col), ups = load<PACK>(up[row] + col),
+                       dy = load<PACK>(upstream[row] + col);
     Floats<PACK> to_gate, to_up;
     UNROLL for (int i = 0; i < PACK; i++) {
         const float open = sigmoid(x[i]);

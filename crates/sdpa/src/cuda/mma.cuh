@@ -15,9 +15,10 @@ template <bool TRANSPOSED> DEVICE void load_matrices(u32 (&words)[4], const char
 
 // sums[16 × 16] += left[16 × 16] · right[16 × 16]
 DEVICE void multiply(float* sums, const u32* left, const u32 (&right)[4]) {
-#define MULTIPLY(TYPE) \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(sums[2 * i]), "+f"(sums[2 * i + 1]), "+f"(sums[2 * i + 2]), "+f"(sums[2 * i + 3]) \
+#define MULTIPLY(TYPE)                                                                                                 \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                                                         \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                         \
+        : "+f"(sums[2 * i]), "+f"(sums[2 * i + 1]), "+f"(sums[2 * i + 2]), "+f"(sums[2 * i + 3])                       \
         : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[i]), "r"(right[i + 1]))
     UNROLL for (int i = 0; i < 4; i += 2) {
         if constexpr (SAME<T, bf16>) MULTIPLY("bf16");

@@ -40,7 +40,8 @@ struct Place {
 
     DEVICE Place(const Problem& problem, int heads) {
         const u32 section_blocks = problem.section * problem.tiles, within = blockIdx.x % section_blocks;
-        const u32 first = blockIdx.x / section_blocks * problem.section, units = min(u32(problem.section), problem.units - first);
+        const u32 first = blockIdx.x / section_blocks * problem.section,
+                  units = min(u32(problem.section), problem.units - first);
         unit = first + within % units, tile = within / units;
         batch = u32(unit) / heads, head = u32(unit) % heads;
     }
@@ -49,7 +50,9 @@ struct Place {
 // Shared memory: the resident tiles, two turns of two streamed tiles, and two turns of two numbers a row.
 constexpr int RESIDENT_TILES = STAGE == FORWARD ? 1 : 2;
 DEVICE Tile<ROWS> resident(int which) { return {shared_memory + which * Tile<ROWS>::BYTES}; }
-DEVICE Tile<COLS> streamed(int turn, int which) { return {resident(RESIDENT_TILES).first + (turn * 2 + which) * Tile<COLS>::BYTES}; }
+DEVICE Tile<COLS> streamed(int turn, int which) {
+    return {resident(RESIDENT_TILES).first + (turn * 2 + which) * Tile<COLS>::BYTES};
+}
 DEVICE float* row_numbers(int turn, int which) { return (float*)streamed(2, 0).first + (turn * 2 + which) * COLS; }
 
 DEVICE int lockstep_row() { return warp_row() / LOCKSTEP_ROWS * LOCKSTEP_ROWS; }
@@ -114,7 +117,8 @@ KERNEL(THREADS, 1) attend(const __grid_constant__ Problem problem, Results resul
         block.to_exponents(scores, key);
 
         float new_max[2] = {max[0], max[1]}, shrink[2];
-        UNROLL for (int i = 0; i < scores.COUNT; i++) new_max[scores.half(i)] = fmaxf(new_max[scores.half(i)], scores[i]);
+        UNROLL for (int i = 0; i < scores.COUNT; i++)
+            new_max[scores.half(i)] = fmaxf(new_max[scores.half(i)], scores[i]);
         UNROLL for (int half = 0; half < 2; half++) {
             new_max[half] = reduce_lanes<4>(new_max[half], Max());
             shrink[half] = exp2_fast(max[half] - new_max[half]);
@@ -135,7 +139,8 @@ KERNEL(THREADS, 1) attend(const __grid_constant__ Problem problem, Results resul
     UNROLL for (int half = 0; half < 2; half++) {
         const float sum = reduce_lanes<4>(total[half], Add());
         factors[half] = sum == 0.f ? 0.f : 1.f / sum;
-        if (block.has_row(half) && lane() % 4 == 0) results.log_sums[block.row_index(half)] = sum == 0.f ? infinity() : max[half] + log2f(sum);
+        if (block.has_row(half) && lane() % 4 == 0)
+            results.log_sums[block.row_index(half)] = sum == 0.f ? infinity() : max[half] + log2f(sum);
     }
     block.store(results.out, sums, factors);
 }
@@ -196,8 +201,10 @@ KERNEL(THREADS, 1) attend_grad_kv(const __grid_constant__ Problem problem, Gradi
         static_assert(2 * COLS <= THREADS);
         if (threadIdx.x >= 2 * COLS) return;
         const int which = threadIdx.x / COLS, row = threadIdx.x % COLS;
-        const float* numbers = (which ? grads.expected : grads.log_sums) + (i64(place.batch) * problem.heads + head) * problem.queries;
-        copy_async<4>(row_numbers(turn, which) + row, numbers + min(query + row, problem.queries - 1), query + row < problem.queries ? 4 : 0);
+        const float* numbers =
+            (which ? grads.expected : grads.log_sums) + (i64(place.batch) * problem.heads + head) * problem.queries;
+        copy_async<4>(row_numbers(turn, which) + row, numbers + min(query + row, problem.queries - 1),
+                      query + row < problem.queries ? 4 : 0);
     };
     resident(0).fetch(problem.k.tokens(place.batch, place.head), first, problem.keys, problem.size);
     resident(1).fetch(problem.v.tokens(place.batch, place.head), first, problem.keys, problem.size);
@@ -218,7 +225,8 @@ KERNEL(THREADS, 1) attend_grad_kv(const __grid_constant__ Problem problem, Gradi
                 scores[i] = scores[i] * problem.exponent_scale - row_numbers(turn, 0)[scores.col(i)];
             if (first + warp_row() + 15 > query + problem.reach) {
                 UNROLL for (int i = 0; i < scores.COUNT; i++)
-                    if (first + thread_row(scores.half(i)) > query + scores.col(i) + problem.reach) scores[i] = -infinity();
+                    if (first + thread_row(scores.half(i)) > query + scores.col(i) + problem.reach)
+                        scores[i] = -infinity();
             }
             UNROLL for (int i = 0; i < scores.COUNT; i++) {
                 scores[i] = exp2_fast(scores[i]);
@@ -231,6 +239,9 @@ KERNEL(THREADS, 1) attend_grad_kv(const __grid_constant__ Problem problem, Gradi
         }
     }
     if (first_query >= problem.queries) await_copies();
-    if (grads.k.first) store_rows(grads.k.tokens(place.batch, place.head), first, problem.keys, problem.size, key_sums, {problem.scale, problem.scale});
-    if (grads.v.first) store_rows(grads.v.tokens(place.batch, place.head), first, problem.keys, problem.size, value_sums, {1.f, 1.f});
+    if (grads.k.first)
+        store_rows(grads.k.tokens(place.batch, place.head), first, problem.keys, problem.size, key_sums,
+                   {problem.scale, problem.scale});
+    if (grads.v.first)
+        store_rows(grads.v.tokens(place.batch, place.head), first, problem.keys, problem.size, value_sums, {1.f, 1.f});
 }

@@ -55,7 +55,9 @@ template <int HEIGHT> struct Tile {
     static constexpr int BYTES = HEIGHT * SIZE * sizeof(T), PANEL_BYTES = HEIGHT * 128;
     char* first;
 
-    DEVICE char* chunk(u32 row, u32 index) const { return first + index / 8 * PANEL_BYTES + row * 128 + (index % 8 ^ row % 8) * 16; }
+    DEVICE char* chunk(u32 row, u32 index) const {
+        return first + index / 8 * PANEL_BYTES + row * 128 + (index % 8 ^ row % 8) * 16;
+    }
 
     // Starts copying `tokens[start..]`, with zeros past `end` and past `size`.
     DEVICE void fetch(Rows<const T> tokens, int start, int end, int size) const {
@@ -74,7 +76,8 @@ template <int HEIGHT> struct Tile {
 };
 
 // Writes each of the thread's two rows, times its factor, to `tokens[start..end]`.
-DEVICE void store_rows(Rows<T> tokens, int start, int end, int size, const Fragment<SIZE>& sums, const float (&factors)[2]) {
+DEVICE void store_rows(Rows<T> tokens, int start, int end, int size, const Fragment<SIZE>& sums,
+                       const float (&factors)[2]) {
     UNROLL for (int i = 0; i < sums.COUNT; i += 2) {
         const int row = start + thread_row(sums.half(i)), col = sums.col(i);
         if (row >= end || col >= size) continue;

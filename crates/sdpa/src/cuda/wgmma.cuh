@@ -8,7 +8,8 @@ using Weights = RoundedWeights;
 // The matrix at `first + offset`: groups of 8 rows lie 1024 bytes apart, with 128-byte swizzle.
 DEVICE u64 describe(const char* first, int offset) {
     constexpr u64 GROUPS = 1024 >> 4, SWIZZLE_128 = 1;
-    return SWIZZLE_128 << 62 | GROUPS << 32 | u32(GROUPS << 16) + ((shared_address(first) & 0x3ffff) >> 4) + (offset >> 4);
+    return SWIZZLE_128 << 62 | GROUPS << 32 |
+           u32(GROUPS << 16) + ((shared_address(first) & 0x3ffff) >> 4) + (offset >> 4);
 }
 
 #define EIGHT(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3]), \
@@ -50,7 +51,8 @@ DEVICE void add_weighted(Fragment<SIZE>& all_sums, const Weights& weights, Tile<
             float* sums = &all_sums[panel * 32];
             const u64 right = describe(streamed.first, panel * streamed.PANEL_BYTES + step * 16 * 128);
             // The last 1 transposes the right operand.
-            WGMMA("{%33, %34, %35, %36}, %37, adds, 1, 1, 1", "r"(1), "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));
+            WGMMA("{%33, %34, %35, %36}, %37, adds, 1, 1, 1", "r"(1), "r"(left[0]), "r"(left[1]), "r"(left[2]),
+                  "r"(left[3]), "l"(right));
         }
     }
 }

@@ -16,7 +16,8 @@ KERNEL(THREADS) tally(Targets targets, i64 ignore_index, i64 classes, const floa
         total += weights && u64(target) < classes ? weights[target] : 1.f;
         kept++;
     }
-    const float both[2] = {reduce_team<THREADS>(total, 0.f, Add(), 0), reduce_team<THREADS>(float(kept), 0.f, Add(), 1)};
+    const float both[2] = {reduce_team<THREADS>(total, 0.f, Add(), 0),
+                           reduce_team<THREADS>(float(kept), 0.f, Add(), 1)};
     if (threadIdx.x == 0) sums[0] = both[0], sums[1] = both[1];
 }
 
@@ -33,7 +34,8 @@ KERNEL(THREADS) kept_first(Targets targets, i64 ignore_index, i64 most_kept, i64
         __syncthreads();
         const int kept = kept_by_warp[lane];
         __syncthreads();
-        const i64 place = kept_so_far + __reduce_add_sync(ALL_LANES, lane < warp ? kept : 0) + __popc(kept_lanes & ((1u << lane) - 1));
+        const i64 place = kept_so_far + __reduce_add_sync(ALL_LANES, lane < warp ? kept : 0) +
+                          __popc(kept_lanes & ((1u << lane) - 1));
         kept_so_far += __reduce_add_sync(ALL_LANES, kept);
         if (is_kept && place == most_kept) fault.raise(token, place, most_kept);
         if (token < targets.count) order[is_kept ? place : targets.count - 1 - (token - place)] = token;

@@ -10,7 +10,8 @@ struct alignas(16) Summary {
 // Of a warp whose lanes have the same `max`. Only the fields that this program uses travel.
 DEVICE Summary add_lanes(const Summary& own) {
     Summary all = {own.max, reduce_lanes<32>(own.others, Add())};
-    if (SHARES) all.shares = reduce_lanes<32>(own.shares, Add()), all.shared_gaps = reduce_lanes<32>(own.shared_gaps, Add());
+    if (SHARES)
+        all.shares = reduce_lanes<32>(own.shares, Add()), all.shared_gaps = reduce_lanes<32>(own.shared_gaps, Add());
     if (ENTROPY) all.likely_gaps = reduce_lanes<32>(own.likely_gaps, Add());
     if (PREDICTS) all.best = __reduce_min_sync(ALL_LANES, own.best);
     return all;
@@ -55,7 +56,9 @@ struct Formula {
         return fmaf(reciprocal, -2.f, 1.f);
     }
 
-    DEVICE float capped(float logit) const { return !CAPPED ? logit : is_near(logit) ? capped_if_near(logit) : capped_if_far(logit); }
+    DEVICE float capped(float logit) const {
+        return !CAPPED ? logit : is_near(logit) ? capped_if_near(logit) : capped_if_far(logit);
+    }
 
     // The rest of the cap's slope, one over the cap, is in `Slopes`.
     DEVICE float cap_slope(float logit) const { return CAPPED ? fmaf(-logit, logit, 1.f) : 1.f; }
@@ -63,16 +66,20 @@ struct Formula {
     // Merges two summaries. The target's logit is left to the caller.
     DEVICE Summary operator()(const Summary& a, const Summary& b) const {
         const Summary high = a.max < b.max ? b : a, low = a.max < b.max ? a : b;
-        const float shift = PROBABILITIES ? 0.f : fminf(high.max - low.max, -LOWEST), shrink = exp2_fast(-shift * (LOG2_E * sharpness()));
+        const float shift = PROBABILITIES ? 0.f : fminf(high.max - low.max, -LOWEST),
+                    shrink = exp2_fast(-shift * (LOG2_E * sharpness()));
         Summary both = {high.max, fmaf(low.others, shrink, high.others)};
-        if (SHARES) both.shares = high.shares + low.shares, both.shared_gaps = high.shared_gaps + fmaf(low.shares, shift, low.shared_gaps);
+        if (SHARES)
+            both.shares = high.shares + low.shares,
+            both.shared_gaps = high.shared_gaps + fmaf(low.shares, shift, low.shared_gaps);
         if (ENTROPY) both.likely_gaps = high.likely_gaps + fmaf(low.others, shift * shrink, low.likely_gaps * shrink);
         if (PREDICTS) both.best = high.max == low.max ? min(high.best, low.best) : high.best;
         return both;
     }
 
     // `upstream` multiplies the slopes of the loss and the entropy.
-    DEVICE void conclude(const Summary& row, bool has_target, float weight, float2 upstream, Outcome& outcome, Slopes& slopes) const {
+    DEVICE void conclude(const Summary& row, bool has_target, float weight, float2 upstream, Outcome& outcome,
+                         Slopes& slopes) const {
         const auto invert = [](float divisor) { return divisor == 0.f ? 0.f : 1.f / divisor; };
         const float scale = invert(divisors[0].get()), chain = sharpness() * (CAPPED ? float(over_cap) : 1.f);
         const float share = scale * upstream.x * chain;
@@ -84,15 +91,23 @@ struct Formula {
             slopes = {0.f, 0.f, share * share_unit(), -share * weighted(1.f / row.target), 1.f};
             return;
         }
-        const float lead = has_target ? (row.max - row.target) * sharpness() : infinity(), finite_lead = fminf(lead, -LOWEST);
-        const float term = exp_fast(-lead), total = row.others + term, log_total = lead == 0.f ? log1pf(row.others) : logf(total);
-        const float log_sum = row.max * sharpness() + log_total, z_factor = z_scale * invert(divisors[1].get()) * log_sum;
-        const float over_total = 1.f / total, mean_gap = ENTROPY ? (row.likely_gaps * sharpness() + term * finite_lead) * over_total : 0.f;
-        const float cross_entropy = weighted(log_total + lead) + (SHARES ? row.shares * log_total + row.shared_gaps * sharpness() : 0.f);
+        const float lead = has_target ? (row.max - row.target) * sharpness() : infinity(),
+                    finite_lead = fminf(lead, -LOWEST);
+        const float term = exp_fast(-lead), total = row.others + term,
+                    log_total = lead == 0.f ? log1pf(row.others) : logf(total);
+        const float log_sum = row.max * sharpness() + log_total,
+                    z_factor = z_scale * invert(divisors[1].get()) * log_sum;
+        const float over_total = 1.f / total,
+                    mean_gap = ENTROPY ? (row.likely_gaps * sharpness() + term * finite_lead) * over_total : 0.f;
+        const float cross_entropy =
+            weighted(log_total + lead) + (SHARES ? row.shares * log_total + row.shared_gaps * sharpness() : 0.f);
         outcome = {scale * cross_entropy + z_factor * log_sum, z_factor * log_sum, log_total + mean_gap, best};
 
-        const float by_entropy = upstream.y * chain, common = share * row.shares + 2.f * z_factor * chain - by_entropy * mean_gap;
-        const float target = (common * term + by_entropy * (term * finite_lead) - share * label * row.others) * over_total;
-        slopes = {(common + share * label) * over_total, by_entropy * sharpness() * over_total, share * share_unit(), target, over_total};
+        const float by_entropy = upstream.y * chain,
+                    common = share * row.shares + 2.f * z_factor * chain - by_entropy * mean_gap;
+        const float target =
+            (common * term + by_entropy * (term * finite_lead) - share * label * row.others) * over_total;
+        slopes = {(common + share * label) * over_total, by_entropy * sharpness() * over_total, share * share_unit(),
+                  target, over_total};
     }
 };

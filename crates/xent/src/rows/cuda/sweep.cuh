@@ -72,7 +72,8 @@ struct Cut {
 
 // Shared memory with a slot for each of a thread's packs, which no other thread touches. It starts at OFFSET.
 template <class E, int OFFSET> struct Slots {
-    static constexpr int BYTES = PACK * sizeof(E), PIECE = BYTES < 16 ? BYTES : 16, END = OFFSET + PACKS * THREADS * BYTES;
+    static constexpr int BYTES = PACK * sizeof(E), PIECE = BYTES < 16 ? BYTES : 16,
+                         END = OFFSET + PACKS * THREADS * BYTES;
     using Piece = Pack<E, PIECE / sizeof(E)>;
 
     static DEVICE E* slot(int i, int piece) {
@@ -86,7 +87,8 @@ template <class E, int OFFSET> struct Slots {
             const u32 to = __cvta_generic_to_shared(slot(i, piece));
             const char* from = (const char*)(row + span.first + i * STRIDE) + piece * PIECE;
             if (!span.has(i)) continue;
-            if constexpr (PIECE == 16) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+            if constexpr (PIECE == 16)
+                asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
             else asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(from) : "memory");
         }
     }
@@ -102,7 +104,8 @@ template <class E, int OFFSET> struct Slots {
         UNROLL for (int piece = 0; piece < BYTES / PIECE; piece++) {
             Piece part;
             part.load(slot(i, piece));
-            UNROLL for (int word = 0; word < Piece::WORDS; word++) whole.words[piece * Piece::WORDS + word] = part.words[word];
+            UNROLL for (int word = 0; word < Piece::WORDS; word++)
+                whole.words[piece * Piece::WORDS + word] = part.words[word];
         }
         return whole;
     }
@@ -133,14 +136,16 @@ struct Row {
 
     template <int N> DEVICE Floats<N> shares(const Floats<N>& labels, const Floats<N>& weights) const {
         Floats<N> shares = splat<N>(1.f);
-        if (SOFT) UNROLL for (int j = 0; j < N; j++) shares[j] = SMOOTHED ? fmaf(labels[j], formula.given, formula.even) : labels[j];
+        if (SOFT) UNROLL for (int j = 0; j < N; j++)
+            shares[j] = SMOOTHED ? fmaf(labels[j], formula.given, formula.even) : labels[j];
         if (WEIGHTED) UNROLL for (int j = 0; j < N; j++) shares[j] *= weights[j];
         return shares;
     }
 
     DEVICE Classes<1> single(int at, int classes) const {
         if (at >= classes || at == target) return {splat<1>(hidden()), splat<1>(0.f)};
-        const Floats<1> label = SOFT ? load<1>(soft_labels + at) : Floats<1>(), weight = WEIGHTED ? load<1>(weights + at) : Floats<1>();
+        const Floats<1> label = SOFT ? load<1>(soft_labels + at) : Floats<1>(),
+                        weight = WEIGHTED ? load<1>(weights + at) : Floats<1>();
         return {splat<1>(formula.capped(widen(logits[at]))), shares(label, weight)};
     }
 };
@@ -184,11 +189,14 @@ struct Sweep {
                 const Floats<PACK> raw = given.logits[i].widened();
                 Floats<PACK> values;
                 bool is_usual = span.has(i) && (SOFT || i != span.target_pack);
-                UNROLL for (int j = 0; j < PACK; j++) values[j] = row.formula.capped_if_near(raw[j]), is_usual &= row.formula.is_near(raw[j]);
+                UNROLL for (int j = 0; j < PACK; j++)
+                    values[j] = row.formula.capped_if_near(raw[j]), is_usual &= row.formula.is_near(raw[j]);
                 if (!is_usual) {
                     keep_branch();
                     UNROLL for (int j = 0; j < PACK; j++)
-                        values[j] = !span.has(i) ? hidden() : row.formula.is_near(raw[j]) ? values[j] : row.formula.capped_if_far(raw[j]);
+                        values[j] = !span.has(i)                  ? hidden()
+                                    : row.formula.is_near(raw[j]) ? values[j]
+                                                                  : row.formula.capped_if_far(raw[j]);
                     if (!SOFT) span.hide_target(i, values, hidden());
                 }
                 logits[i] = Pack<Held, PACK>::narrowed(values);
@@ -206,7 +214,9 @@ struct Sweep {
         Classes<PACK> classes = {logits[i].widened(), splat<PACK>(0.f)};
         // Padding gives a share of 0 by itself where it is a weight, or an unsmoothed label.
         if (!SHARES || !(WEIGHTED ? STAGES_WEIGHTS : !SMOOTHED) && !span.has(i)) return classes;
-        const Floats<PACK> weights = STAGES_WEIGHTS ? WeightSlots::read(i).widened() : WEIGHTED ? ::load<PACK>(row.weights + span.first + i * STRIDE) : Floats<PACK>();
+        const Floats<PACK> weights = STAGES_WEIGHTS ? WeightSlots::read(i).widened()
+                                     : WEIGHTED     ? ::load<PACK>(row.weights + span.first + i * STRIDE)
+                                                    : Floats<PACK>();
         classes.shares = row.shares(SOFT ? labels[i].widened() : Floats<PACK>(), weights);
         if (!SOFT) span.hide_target(i, classes.shares, 0.f);
         return classes;

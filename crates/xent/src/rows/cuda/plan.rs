@@ -1,10 +1,7 @@
-use std::sync::Arc;
+//! Which program serves a row, and how the row is spread over threads.
 
-use backfuse_cuda::{Grid, Program, Source, Specs, Stream, pack_len};
-use backfuse_elementwise::cast;
-use backfuse_tensor::{Context, DType, Result, Tensor};
-
-use super::{Pass, Tokens};
+use backfuse_cuda::{Program, Source, Specs, pack_len};
+use backfuse_tensor::DType;
 
 static SOURCE: Source = Source(&[
     ("summary.cuh", include_str!("summary.cuh")),
@@ -18,39 +15,35 @@ const HELD_BYTES: usize = 256;
 /// More than the shared memory in which a cluster exchanges its summaries.
 const EXCHANGE_BYTES: usize = 10 << 10;
 
-/// A cluster takes up to this many rows, so long as that leaves this many clusters to even out the card's load.
-const MOST_ROWS_PER_CLUSTER: usize = 8;
-const FEWEST_CLUSTERS: usize = 512;
-
 /// What a program is compiled for, so that an option which is off costs nothing.
 #[derive(Clone, Copy, Debug)]
-struct Variant {
-    logits: DType,
-    labels: DType,
-    softmax: Option<DType>,
-    aligned: bool,
-    capped: bool,
-    smoothed: bool,
-    weighted: bool,
-    probabilities: bool,
-    entropy: bool,
-    predicts: bool,
-    sharded: bool,
+pub(super) struct Variant {
+    pub logits: DType,
+    pub labels: DType,
+    pub softmax: Option<DType>,
+    pub aligned: bool,
+    pub capped: bool,
+    pub smoothed: bool,
+    pub weighted: bool,
+    pub probabilities: bool,
+    pub entropy: bool,
+    pub predicts: bool,
+    pub sharded: bool,
 }
 
 /// How a row is spread over threads. It is the same for every pass over the row, so all sum in one order.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Plan {
+pub(super) struct Plan {
     /// Blocks per row.
-    cluster: usize,
-    threads: usize,
+    pub cluster: usize,
+    pub threads: usize,
     /// 16-byte packs of logits per thread.
     packs: usize,
     /// Whether the row fits in those registers. If not, it is read a second time for the gradient.
     resident: bool,
     /// The shared memory in which a block keeps its class weights, and that into which it fetches its next row.
     /// Each is 0 if it is not needed or does not fit.
-    staged: [usize; 2],
+    pub staged: [usize; 2],
 }
 
 impl Variant {
@@ -74,11 +67,11 @@ impl Variant {
         if self.capped { DType::F32 } else { self.logits }
     }
 
-    fn has_shares(self) -> bool {
+    pub fn has_shares(self) -> bool {
         self.smoothed || self.labels.is_float()
     }
 
-    fn plan(self, specs: Specs, classes: usize) -> Plan {
+    pub fn plan(self, specs: Specs, classes: usize) -> Plan {
         let (pack, label_size) =
             (pack_len(self.logits, 0), if self.labels.is_float() { self.labels.size() } else { 0 });
         let (row_packs, pack_bytes) = ((classes / pack).max(1), pack * (self.held().size() + label_size));
@@ -118,11 +111,11 @@ impl Variant {
 
     /// Whether a cluster takes several rows. That pays where a row takes too long to compute for other blocks to
     /// keep memory busy meanwhile.
-    fn repeats(self) -> bool {
+    pub fn repeats(self) -> bool {
         self.capped || self.has_shares()
     }
 
-    fn program(self, plan: Plan) -> Program {
+    pub fn program(self, plan: Plan) -> Program {
         let (soft, resident_blocks) =
             (self.labels.is_float(), (self.resident_threads() / plan.threads).clamp(1, 16));
         let types = [
@@ -163,6 +156,7 @@ impl Variant {
     }
 }
 
+/// A program for each regime.
 pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
     let plain = Variant::plain(dtype);
     let loaded = Variant { capped: true, smoothed: true, weighted: true, predicts: true, ..plain };
@@ -177,104 +171,6 @@ pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
         (1000, Variant { entropy: true, ..plain }),
     ];
     regimes.map(|(classes, variant)| variant.program(variant.plan(specs, classes))).into()
-}
-
-pub fn run(
-    ctx: &Context,
-    stream: &Arc<Stream>,
-    pass: &Pass<'_>,
-    labels: &Tensor,
-    summaries: Option<&Tensor>,
-) -> Result<()> {
-    let Pass { criterion, logits, results, .. } = *pass;
-    let (options, own, rows) = (&criterion.options, &criterion.classes.own, logits.shape()[0]);
-    // Rows are cut into packs as those of a dense, aligned matrix would be, so that strides change no bit.
-    let (pack, logits_arg) = (pack_len(logits.dtype(), 0), logits.rows_arg(stream)?);
-    let skew = if pass.padded { 0 } else { own.len() % pack };
-    let variant = Variant {
-        logits: logits.dtype(),
-        labels: labels.dtype(),
-        softmax: criterion.returns.softmax.then(|| options.loss_dtype.unwrap_or(logits.dtype())),
-        aligned: logits_arg.0.is_multiple_of(16) && (rows == 1 || logits_arg.1 % pack == skew),
-        capped: options.softcap.is_some(),
-        smoothed: options.label_smoothing > 0.0,
-        weighted: options.weight.is_some(),
-        probabilities: !options.use_softmax,
-        entropy: criterion.temperature.is_some(),
-        predicts: criterion.predicts(),
-        sharded: criterion.classes.group.is_some(),
-    };
-    let plan = variant.plan(stream.gpu().specs(), own.len());
-
-    // Row `r` of this dense copy lies against the packs as row `r` of the logits does.
-    let repeat = |weight: &Tensor| {
-        let copies = if skew == 0 { 1 } else { pack };
-        cast(ctx, &weight.narrow(0, own.start, own.len())?.broadcast_to(&[copies, own.len()])?, DType::F32)
-    };
-    let weights = options.weight.as_ref().filter(|_| variant.has_shares()).map(repeat).transpose()?;
-    let (read, write) = (
-        |tensor| Tensor::optional_address(tensor, stream),
-        |tensor| Tensor::optional_address_mut(tensor, stream),
-    );
-    let by_token = |values| Ok((read(values)?, usize::from(values.is_some_and(|values| values.numel() > 1))));
-    let (listed, first_token) = match pass.tokens {
-        Tokens::From(first) => (None, *first),
-        Tokens::Listed(listed) => (Some(listed), 0),
-    };
-    let matrices = [
-        logits_arg,
-        (labels.address(stream)?, own.len()),
-        (read(weights.as_ref())?, if skew == 0 { 0 } else { own.len() }),
-        by_token(pass.upstream[0])?,
-        by_token(pass.upstream[1])?,
-    ];
-    let vectors =
-        [labels.address(stream)?, read(listed)?, read(options.weight.as_ref())?, read(pass.gathered)?];
-    let ranks = pass.gathered.map_or(0, |gathered| gathered.shape()[0]);
-    let rows_per_cluster =
-        if variant.repeats() { (rows / FEWEST_CLUSTERS).clamp(1, MOST_ROWS_PER_CLUSTER) } else { 1 };
-    let clusters = if variant.repeats() { rows.div_ceil(pack * rows_per_cluster) * pack } else { rows };
-    let sizes =
-        [rows, rows_per_cluster, ranks, first_token, own.start, own.len(), criterion.classes.all, skew];
-    let inputs = ((matrices, vectors), (sizes, options.ignore_index));
-
-    let matrices = [
-        Tensor::optional_rows_arg_mut(pass.gradient, stream)?,
-        Tensor::optional_rows_arg_mut(pass.softmax, stream)?,
-    ];
-    let by_token = results.map_or([None; 5], |results| {
-        [
-            Some(&results.losses),
-            results.z_losses.as_ref(),
-            results.hits.as_ref(),
-            results.entropies.as_ref(),
-            results.predicted.as_ref(),
-        ]
-    });
-    let [losses, z_losses, hits, entropies, predicted] = by_token.map(write);
-    let outputs = (matrices, [losses?, z_losses?, hits?, entropies?, predicted?, write(summaries)?]);
-
-    let (smoothing, sharpness) = (options.label_smoothing, criterion.temperature.map_or(1.0, f32::recip));
-    let numbers = [
-        options.lse_square_scale,
-        smoothing / criterion.classes.all as f32,
-        1.0 - smoothing,
-        options.softcap.map_or(1.0, f32::recip),
-        sharpness * options.softcap.unwrap_or(1.0),
-    ];
-    let formula = ([criterion.divisors[0].arg(stream)?, criterion.divisors[1].arg(stream)?], numbers);
-    let (grid, fault) = (
-        Grid {
-            blocks: clusters * plan.cluster,
-            threads: plan.threads,
-            shared_memory: plan.staged.iter().sum(),
-        },
-        stream.fault_site(criterion.op),
-    );
-    // SAFETY: the sizes are the tensors' own, the listed tokens are ours, and the kernel checks each target.
-    unsafe {
-        stream.launch(&variant.program(plan), c"cross_entropy", grid, &[&inputs, &outputs, &formula, &fault])
-    }
 }
 
 #[cfg(test)]

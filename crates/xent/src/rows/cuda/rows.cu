@@ -1,5 +1,5 @@
-// Results and gradient of one row at a time in each cluster. The row stays in registers between the two, so it is read once
-// and the gradient may overwrite it. Null pointers stand for what is not given or not wanted.
+// Results and gradient of one row at a time in each cluster. The row stays in registers between the two, so it is read
+// once and the gradient may overwrite it. Null pointers stand for what is not given or not wanted.
 
 struct Inputs {
     Rows<const T> logits;
@@ -34,10 +34,12 @@ struct Outputs {
 template <int N> DEVICE void add(Summary& sums, const Formula& formula, const Classes<N>& classes) {
     float terms[2] = {0.f, 0.f};
     UNROLL for (int j = 0; j < N; j++) {
-        const float logit = classes.logits[j], share = classes.shares[j], term = PROBABILITIES ? 0.f : formula.term(logit, sums.max);
+        const float logit = classes.logits[j], share = classes.shares[j],
+                    term = PROBABILITIES ? 0.f : formula.term(logit, sums.max);
         terms[j % 2] = j < 2 ? term : terms[j % 2] + term;
         if (SHARES) sums.shares += share;
-        if (SHARES && (CAPPED || share != 0.f)) sums.shared_gaps += share * (PROBABILITIES ? -logf(logit) : sums.max - logit);
+        if (SHARES && (CAPPED || share != 0.f))
+            sums.shared_gaps += share * (PROBABILITIES ? -logf(logit) : sums.max - logit);
         if (ENTROPY && term != 0.f) sums.likely_gaps += term * (sums.max - logit);
     }
     sums.others += terms[0] + terms[1];
@@ -51,7 +53,8 @@ template <int N> DEVICE void find_best(Summary& sums, const Floats<N>& logits, i
 using Summaries = Exchange<Summary, THREADS, CLUSTER>;
 
 // A warp agrees on its largest logit first, so that its lanes' sums simply add.
-DEVICE Summary summarise(Summaries& exchange, Sweep& held, Given& given, const Row& row, const Cut& cut, const Classes<1>& edge, float target_logit, int first_class) {
+DEVICE Summary summarise(Summaries& exchange, Sweep& held, Given& given, const Row& row, const Cut& cut,
+                         const Classes<1>& edge, float target_logit, int first_class) {
     const Formula& formula = row.formula;
     Summary own = {fmaxf(fmaxf(edge.logits[0], row.target >= 0 ? target_logit : LOWEST), formula.floor())};
     for (int sweep = 0; cut.has_sweep(sweep); sweep += TEAM * PACKS) {
@@ -63,7 +66,8 @@ DEVICE Summary summarise(Summaries& exchange, Sweep& held, Given& given, const R
         UNROLL for (int i = 0; i < PACKS; i++) {
             const Classes<PACK> part = held.get(row, i);
             add(own, formula, part);
-            if (PREDICTS && __builtin_expect(by_pack[i] == own.max, 0)) find_best(own, part.logits, first_class + held.span.first + i * STRIDE);
+            if (PREDICTS && __builtin_expect(by_pack[i] == own.max, 0))
+                find_best(own, part.logits, first_class + held.span.first + i * STRIDE);
             held.keep_packed(i);
         }
     }
@@ -85,7 +89,8 @@ DEVICE Summary summarise(Summaries& exchange, Sweep& held, Given& given, const R
     return own;
 }
 
-template <int N> DEVICE Floats<N> gradient_of(const Classes<N>& classes, const Formula& formula, float max, const Slopes& slopes) {
+template <int N>
+DEVICE Floats<N> gradient_of(const Classes<N>& classes, const Formula& formula, float max, const Slopes& slopes) {
     Floats<N> values;
     UNROLL for (int j = 0; j < N; j++) {
         const float logit = classes.logits[j], share = classes.shares[j], term = formula.term(logit, max);
@@ -98,7 +103,8 @@ template <int N> DEVICE Floats<N> gradient_of(const Classes<N>& classes, const F
 }
 
 template <class E> DEVICE void fill_row(E* out, const Cut& cut, int classes, float value) {
-    for (int pack = cut.member; pack < cut.packs; pack += TEAM) store_pack(out + cut.head + pack * PACK, splat<PACK>(value));
+    for (int pack = cut.member; pack < cut.packs; pack += TEAM)
+        store_pack(out + cut.head + pack * PACK, splat<PACK>(value));
     if (cut.edge < classes) out[cut.edge] = narrow<E>(value);
 }
 
@@ -114,11 +120,12 @@ struct Turn {
     }
 };
 
-DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula, FaultSite fault, Summaries& exchange, const Cut& cut,
-                    const float* weights, const Turn& turn, Given& given) {
+DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula, FaultSite fault, Summaries& exchange,
+                    const Cut& cut, const float* weights, const Turn& turn, Given& given) {
     const i64 number = turn.number, token = turn.token, target = turn.target;
     const int classes = in.classes;
-    const bool is_ignored = !SOFT && target == in.ignore_index, is_bad = !SOFT && !is_ignored && u64(target) >= in.all_classes;
+    const bool is_ignored = !SOFT && target == in.ignore_index,
+               is_bad = !SOFT && !is_ignored && u64(target) >= in.all_classes;
     if (is_ignored || is_bad) {
         const float value = is_bad ? not_a_number() : 0.f;
         if (cut.member == 0 && is_bad) fault.raise(token, target, in.all_classes);
@@ -132,10 +139,13 @@ DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula
     }
     const bool has_target = !SOFT && !is_ignored, owns_target = has_target && u64(target - in.first_class) < classes;
     const bool is_gathered = SHARDED && in.gathered, writes = out.gradient.first || (SOFTMAX && out.softmax.first);
-    const Row row = {formula, in.logits[number], in.soft_labels[token], weights, owns_target ? int(target - in.first_class) : -1};
+    const Row row = {formula, in.logits[number], in.soft_labels[token], weights,
+                     owns_target ? int(target - in.first_class) : -1};
     const Classes<1> edge = row.single(cut.edge, classes);
     const float weight = has_target && in.all_weights ? in.all_weights[target] : 1.f;
-    const auto upstream_of = [&](int which, float absent) { return in.upstream[which].first ? *in.upstream[which][token] : absent; };
+    const auto upstream_of = [&](int which, float absent) {
+        return in.upstream[which].first ? *in.upstream[which][token] : absent;
+    };
     // With an entropy there are two upstream values, so neither can be applied last.
     const float2 folded = ENTROPY ? make_float2(upstream_of(0, 0.f), upstream_of(1, 0.f)) : make_float2(1.f, 0.f);
     const float upstream = ENTROPY ? 1.f : upstream_of(0, 1.f);
@@ -209,8 +219,9 @@ DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula
 
 // With REPEATS, a cluster takes several rows that are PACK apart and so cut alike. It then stages its weights
 // once, and the next row is on its way while this one is computed.
-KERNEL(THREADS, MIN_BLOCKS) IN_CLUSTERS
-cross_entropy(const __grid_constant__ Inputs in, const __grid_constant__ Outputs out, const __grid_constant__ Formula formula, FaultSite fault) {
+KERNEL(THREADS, MIN_BLOCKS)
+IN_CLUSTERS cross_entropy(const __grid_constant__ Inputs in, const __grid_constant__ Outputs out,
+                          const __grid_constant__ Formula formula, FaultSite fault) {
     const u32 cluster = blockIdx.x / CLUSTER;
     const i64 first = REPEATS ? cluster / PACK * PACK * in.rows_per_cluster + cluster % PACK : cluster;
     if (first >= in.rows) return;
