@@ -22,6 +22,13 @@ template <int LANES, class Value, class Merge> DEVICE Value reduce_lanes(Value v
     return value;
 }
 
+// Of the whole warp, in one step. No value may be NaN.
+DEVICE float largest_in_warp(float value) {
+    // With a negative number's other bits flipped, floats order as integers do.
+    const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
+    return __int_as_float(flip(__reduce_max_sync(ALL_LANES, flip(__float_as_int(value)))));
+}
+
 // Over a team of TEAM threads: a power of two up to a warp, or the whole block. Consecutive calls must
 // alternate `turn`, so that a fast warp does not overwrite what a slow one has yet to read.
 template <int TEAM, class Value, class Merge>

@@ -74,7 +74,7 @@ pub fn run(
     let clusters = if variant.repeats() { rows.div_ceil(pack * rows_per_cluster) * pack } else { rows };
     let sizes =
         [rows, rows_per_cluster, ranks, first_token, own.start, own.len(), criterion.classes.all, skew];
-    let inputs = ((matrices, vectors), (sizes, options.ignore_index));
+    let inputs = ((matrices, vectors), (sizes, (plan.stretch, options.ignore_index)));
 
     let matrices = [
         Tensor::optional_rows_arg_mut(pass.gradient, stream)?,

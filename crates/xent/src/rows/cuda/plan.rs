@@ -39,6 +39,9 @@ pub(super) struct Plan {
     pub threads: usize,
     /// 16-byte packs of logits per thread.
     packs: usize,
+    /// The packs that a block takes, and the fewest that a thread then has.
+    pub stretch: usize,
+    sure_packs: usize,
     /// Whether the row fits in those registers. If not, it is read a second time for the gradient.
     resident: bool,
     /// The shared memory in which a block keeps its class weights, and that into which it fetches its next row.
@@ -84,11 +87,18 @@ impl Variant {
         if self.repeats() && row_packs <= cluster * block * (usual_packs * 5 / 4) {
             packs = packs.max(row_packs.div_ceil(cluster * block));
         }
-        let threads = row_packs.div_ceil(packs * cluster).next_multiple_of(32);
+        // Where arithmetic sets the pace, each of a processor's four schedulers should get as many warps.
+        let warps = if self.repeats() && cluster > 1 { 4 } else { 1 };
+        let threads = row_packs.div_ceil(packs * cluster).next_multiple_of(32 * warps);
         if threads > self.resident_threads() {
-            return Plan { cluster, threads: 512, packs: usual_packs / 2, resident: false, staged: [0; 2] };
+            let (threads, packs) = (512, usual_packs / 2);
+            let stretch = threads * packs;
+            return Plan { cluster, threads, packs, stretch, sure_packs: 0, resident: false, staged: [0; 2] };
         }
-        let packs = row_packs.div_ceil(cluster * threads);
+        // Blocks share the row evenly, in whole cache lines. A row that starts within a pack may have one fewer.
+        let stretch = row_packs.div_ceil(cluster).next_multiple_of(8);
+        let (packs, sure_packs) =
+            (stretch.div_ceil(threads), row_packs.saturating_sub(1 + (cluster - 1) * stretch) / threads);
         let mut room =
             (specs.shared_memory / (self.resident_threads() / threads).min(2)).saturating_sub(EXCHANGE_BYTES);
         let mut take = |wanted: bool, size: usize| {
@@ -101,7 +111,7 @@ impl Variant {
             take(self.weighted && self.has_shares(), 4),
             take(self.repeats() && self.aligned, self.logits.size() + label_size),
         ];
-        Plan { cluster, threads, packs, resident: true, staged }
+        Plan { cluster, threads, packs, stretch, sure_packs, resident: true, staged }
     }
 
     /// How many fit on a processor, at about 100 registers each, or 128 if they take several rows.
@@ -146,6 +156,7 @@ impl Variant {
             ("CLUSTER", plan.cluster),
             ("THREADS", plan.threads),
             ("PACKS", plan.packs),
+            ("SURE_PACKS", plan.sure_packs),
             ("MIN_BLOCKS", resident_blocks),
         ];
         let program = types
@@ -187,10 +198,10 @@ mod tests {
         ] {
             for classes in (1..700_000).step_by(997) {
                 let plan = variant.plan(specs, classes);
-                assert!(
-                    !plan.resident || plan.cluster * plan.threads * plan.packs >= classes / 8,
-                    "{plan:?}"
-                );
+                assert!(!plan.resident || plan.cluster * plan.stretch >= classes / 8, "{plan:?}");
+                assert!(plan.threads * plan.packs >= plan.stretch, "{plan:?}");
+                let sure = (plan.cluster - 1) * plan.stretch + plan.threads * plan.sure_packs;
+                assert!(plan.sure_packs == 0 || sure <= (classes - 7) / 8, "{plan:?}");
                 assert!(
                     plan.packs > 0 && plan.threads <= 1024 && (specs.clusters || plan.cluster == 1),
                     "{plan:?}"

@@ -11,7 +11,7 @@ struct Inputs {
     const i64* tokens;
     const float* all_weights;
     const Summary* gathered;
-    i64 rows, rows_per_cluster, ranks, first_token, first_class, classes, all_classes, skew, ignore_index;
+    i64 rows, rows_per_cluster, ranks, first_token, first_class, classes, all_classes, skew, stretch, ignore_index;
 };
 
 struct Outputs {
@@ -52,24 +52,45 @@ template <int N> DEVICE void find_best(Summary& sums, const Floats<N>& logits, i
 
 using Summaries = Exchange<Summary, THREADS, CLUSTER>;
 
-// A warp agrees on its largest logit first, so that its lanes' sums simply add.
+// Raises `own` to the warp's largest logit, so that its lanes' sums simply add, and adds what the thread holds.
+DEVICE void add_sweep(Summary& own, Sweep& held, const Row& row, int first_class) {
+    const Span& span = held.span;
+    Largest<Held> all;
+    float max = own.max, by_pack[PACKS];
+    UNROLL for (int i = 0; i < PACKS; i++) by_pack[i] = -infinity();
+    EACH_PACK(i, span) {
+        if (PREDICTS) max = fmaxf(max, by_pack[i] = Largest<Held>().add(held.logits[i]).get());
+        else all.add(held.logits[i]);
+    }
+    max = largest_in_warp(PREDICTS ? max : fmaxf(max, all.get()));
+    own = RESIDENT ? Summary{max} : row.formula.raised(own, max);
+
+    int best_pack = -1;
+    if (PREDICTS) UNROLL for (int i = PACKS - 1; i >= 0; i--) best_pack = by_pack[i] == max ? i : best_pack;
+    if (best_pack >= 0) with_pack(best_pack, [&](int i) {
+        find_best(own, held.logits[i].widened(), first_class + span.first + i * STRIDE);
+    });
+    EACH_PACK(i, span) {
+        held.keep_packed(i);
+        Classes<PACK> part = held.get(row, i);
+        if (SHARES && !SOFT && !STAGES_WEIGHTS && i == span.target_pack) {
+            span.hide_target(part.shares, 0.f);
+            // Or the compiler turns this rare branch into selects, which every thread would run.
+            asm volatile("");
+        }
+        add(own, row.formula, part);
+        held.keep_packed(i);
+    }
+}
+
+// A resident row is already held.
 DEVICE Summary summarise(Summaries& exchange, Sweep& held, Given& given, const Row& row, const Cut& cut,
                          const Classes<1>& edge, float target_logit, int first_class) {
     const Formula& formula = row.formula;
     Summary own = {fmaxf(fmaxf(edge.logits[0], row.target >= 0 ? target_logit : LOWEST), formula.floor())};
     for (int sweep = 0; cut.has_sweep(sweep); sweep += TEAM * PACKS) {
-        held.load(row, cut, sweep, given);
-        float max = fmaxf(own.max, PREDICTS ? LOWEST : largest(held.logits, PACKS)), by_pack[PACKS];
-        if (PREDICTS) UNROLL for (int i = 0; i < PACKS; i++) max = fmaxf(max, by_pack[i] = largest(held.logits + i, 1));
-        const Summary risen = {reduce_lanes<32>(max, Max())};
-        own = RESIDENT ? risen : formula(risen, own);
-        UNROLL for (int i = 0; i < PACKS; i++) {
-            const Classes<PACK> part = held.get(row, i);
-            add(own, formula, part);
-            if (PREDICTS && __builtin_expect(by_pack[i] == own.max, 0))
-                find_best(own, part.logits, first_class + held.span.first + i * STRIDE);
-            held.keep_packed(i);
-        }
+        if (!RESIDENT) held.load(row, cut, sweep, given);
+        add_sweep(own, held, row, first_class);
     }
     if (cut.member < 2 * PACK) {
         add(own, formula, edge);
@@ -79,11 +100,16 @@ DEVICE Summary summarise(Summaries& exchange, Sweep& held, Given& given, const R
     own = add_lanes(own);
     if constexpr (TEAM > 32) {
         const Summary* warps = exchange(own);
-        const int lane = threadIdx.x % 32;
-        own = lane < TEAM / 32 ? warps[lane] : Summary();
-        UNROLL for (int first = 32; first < TEAM / 32; first += 32)
-            if (first + lane < TEAM / 32) own = formula(own, warps[first + lane]);
-        own = add_lanes(formula({reduce_lanes<32>(own.max, Max())}, own));
+        Summary parts[(TEAM / 32 + 31) / 32];
+        int warp = threadIdx.x % 32;
+        float max = LOWEST;
+        UNROLL for (Summary& part : parts) {
+            if (warp < TEAM / 32) part = warps[warp];
+            max = fmaxf(max, part.max), warp += 32;
+        }
+        own = {largest_in_warp(max)};
+        UNROLL for (const Summary& part : parts) own = own + formula.raised(part, own.max);
+        own = add_lanes(own);
     }
     own.shares *= formula.share_unit(), own.shared_gaps *= formula.share_unit();
     return own;
@@ -120,8 +146,8 @@ struct Turn {
     }
 };
 
-DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula, FaultSite fault, Summaries& exchange,
-                    const Cut& cut, const float* weights, const Turn& turn, Given& given) {
+DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula, float2 scales, FaultSite fault,
+                    Summaries& exchange, const Cut& cut, const float* weights, const Turn& turn, Given& given) {
     const i64 number = turn.number, token = turn.token, target = turn.target;
     const int classes = in.classes;
     const bool is_ignored = !SOFT && target == in.ignore_index,
@@ -141,7 +167,8 @@ DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula
     const bool is_gathered = SHARDED && in.gathered, writes = out.gradient.first || (SOFTMAX && out.softmax.first);
     const Row row = {formula, in.logits[number], in.soft_labels[token], weights,
                      owns_target ? int(target - in.first_class) : -1};
-    const Classes<1> edge = row.single(cut.edge, classes);
+    Classes<1> edge = row.single(cut.edge, classes);
+    float target_logit = owns_target && !is_gathered ? widen(row.logits[row.target]) : 0.f;
     const float weight = has_target && in.all_weights ? in.all_weights[target] : 1.f;
     const auto upstream_of = [&](int which, float absent) {
         return in.upstream[which].first ? *in.upstream[which][token] : absent;
@@ -151,25 +178,30 @@ DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula
     const float upstream = ENTROPY ? 1.f : upstream_of(0, 1.f);
 
     Sweep held;
+    if (RESIDENT && (writes || !is_gathered)) held.load(row, cut, 0, given);
+    // Only now, so that nothing above waited for their loads.
+    if (CAPPED && row.has_single(cut.edge, classes)) edge.logits[0] = formula.capped(edge.logits[0]);
+    target_logit = formula.capped(target_logit);
+
     Summary summary;
-    float target_logit = 0.f;
     if (is_gathered) {
-        if (RESIDENT && writes) held.load(row, cut, 0, given);
         for (int rank = 0; rank < in.ranks; rank++) {
             const Summary part = in.gathered[rank * in.rows + number];
-            summary = formula(summary, part);
+            const float max = fmaxf(summary.max, part.max);
+            summary = formula.raised(summary, max) + formula.raised(part, max);
             target_logit += part.target;
         }
     } else {
-        if (owns_target) target_logit = formula.capped(widen(row.logits[row.target]));
+        if (STAGES_WEIGHTS && !SOFT) WeightSlots::set_target(held.span, 0.f);
         summary = summarise(exchange, held, given, row, cut, edge, target_logit, in.first_class);
+        if (STAGES_WEIGHTS && !SOFT) WeightSlots::set_target(held.span, weight);
     }
     summary.target = target_logit;
     if (SHARDED && out.summaries && cut.member == 0) out.summaries[number] = summary;
 
     Outcome outcome;
     Slopes slopes;
-    formula.conclude(summary, has_target, weight, folded, outcome, slopes);
+    formula.conclude(summary, has_target, weight, scales, folded, outcome, slopes);
     if (cut.member == 0 && !is_ignored) out.report(token, outcome, target);
     if (!writes) return;
 
@@ -179,35 +211,40 @@ DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula
         store_pack(out.softmax[number] + first + offset, logits);
     };
     // Times the upstream value, just as a stored gradient would be.
-    const auto write_gradient = [&](int first, int offset, auto values) {
+    const auto write_gradient = [&](int first, int offset, auto values, bool is_scaled) {
         if (SOFTMAX && !out.gradient.first) return;
-        if (upstream != 1.f) {
+        if (is_scaled) {
             if constexpr (SAME<T, bf16>) values = rounded<T>(values);
             UNROLL for (float& value : values.values) value *= upstream;
         }
         if (SOFTMAX && is_ignored) values = {};
         store_pack(out.gradient[number] + first + offset, values);
     };
+    const auto write_held = [&](bool is_scaled) {
+        EACH_PACK(i, held.span) {
+            held.keep_packed(i);
+            const Classes<PACK> part = held.get(row, i);
+            write_softmax(held.span.first, i * STRIDE, part.logits);
+            write_gradient(held.span.first, i * STRIDE, gradient_of(part, formula, summary.max, slopes), is_scaled);
+        }
+    };
     bool wrote_over_target = cut.edge == row.target;
     for (int sweep = 0; cut.has_sweep(sweep); sweep += TEAM * PACKS) {
         if constexpr (!RESIDENT) held.load(row, cut, sweep, given);
-        UNROLL for (int i = 0; i < PACKS; i++) {
-            if (!held.span.has(i)) break;
-            const Classes<PACK> part = held.get(row, i);
-            write_softmax(held.span.first, i * STRIDE, part.logits);
-            write_gradient(held.span.first, i * STRIDE, gradient_of(part, formula, summary.max, slopes));
-        }
-        wrote_over_target |= held.span.target_pack >= 0 && held.span.has(held.span.target_pack);
+        // Two copies, so that neither has a branch for each pack.
+        if (upstream == 1.f) write_held(false);
+        else write_held(true);
+        wrote_over_target |= held.span.target_pack >= 0;
     }
     if (cut.edge < classes) {
         write_softmax(cut.edge, 0, edge.logits);
-        write_gradient(cut.edge, 0, gradient_of(edge, formula, summary.max, slopes));
+        write_gradient(cut.edge, 0, gradient_of(edge, formula, summary.max, slopes), true);
     }
     // By the thread that has just written there. The clobber keeps the two stores in order.
     asm volatile("" ::: "memory");
     if (wrote_over_target) {
         write_softmax(row.target, 0, splat<1>(target_logit));
-        write_gradient(row.target, 0, splat<1>(slopes.target * formula.cap_slope(target_logit)));
+        write_gradient(row.target, 0, splat<1>(slopes.target * formula.cap_slope(target_logit)), true);
     }
 }
 
@@ -227,19 +264,20 @@ IN_CLUSTERS cross_entropy(const __grid_constant__ Inputs in, const __grid_consta
     if (first >= in.rows) return;
     Turn turn(in, first);
     Summaries exchange;
-    Cut cut(first, in.classes, in.skew);
+    Cut cut(first, in.classes, in.skew, in.stretch);
     const float* weights = in.weights[first % PACK];
-    Given given;
-    if (!REPEATS) return process(in, out, formula, fault, exchange, cut, weights, turn, given);
+    const float2 scales = formula.scales();
+    if (!REPEATS) {
+        Given given;
+        return process(in, out, formula, scales, fault, exchange, cut, weights, turn, given);
+    }
 
     const auto fetch = [&](const Turn& row) {
         if (!STAGES_ROWS || row.number == in.rows || !(SOFT || SOFTMAX || row.target != in.ignore_index)) return;
         LogitSlots::fetch(in.logits[row.number], cut.span(0));
         if (SOFT) LabelSlots::fetch(in.soft_labels[row.token], cut.span(0));
     };
-    if (STAGES_WEIGHTS) WeightSlots::pad(cut.span(0), 0.f), WeightSlots::fetch(weights, cut.span(0));
-    if (STAGES_ROWS) LogitSlots::pad(cut.span(0), -infinity());
-    if (STAGES_ROWS && SOFT) LabelSlots::pad(cut.span(0), 0.f);
+    if (STAGES_WEIGHTS) WeightSlots::fetch(weights, cut.span(0));
     fetch(turn);
     Turn next(in, in.rows_per_cluster > 1 ? first + PACK : in.rows);
     for (int left = in.rows_per_cluster; turn.number < in.rows; left--) {
@@ -249,9 +287,10 @@ IN_CLUSTERS cross_entropy(const __grid_constant__ Inputs in, const __grid_consta
         // Or the compiler would hoist every pack's address and bounds out of the loop, and run out of registers.
         asm volatile("" : "+r"(cut.head), "+r"(cut.packs));
         await_slots();
-        if (STAGES_ROWS) given.read_slots();
+        Given given;
+        if (STAGES_ROWS) given.read_slots(cut.span(0));
         fetch(next);
-        process(in, out, formula, fault, exchange, cut, weights, turn, given);
+        process(in, out, formula, scales, fault, exchange, cut, weights, turn, given);
         turn = next, next = later;
     }
 }

@@ -5,6 +5,12 @@ constexpr int NO_CLASS = 0x7fffffff;
 struct alignas(16) Summary {
     float max = LOWEST, others = 0.f, shares = 0.f, shared_gaps = 0.f, likely_gaps = 0.f, target = 0.f;
     int best = NO_CLASS, unused = 0;
+
+    // Both have the same `max`. The target's logit is left to the caller.
+    DEVICE Summary operator+(const Summary& other) const {
+        return {max, others + other.others, shares + other.shares, shared_gaps + other.shared_gaps,
+                likely_gaps + other.likely_gaps, 0.f, min(best, other.best)};
+    }
 };
 
 // Of a warp whose lanes have the same `max`. Only the fields that this program uses travel.
@@ -50,38 +56,38 @@ struct Formula {
         return __fmul_rn(ratio, fit);
     }
 
-    DEVICE float capped_if_far(float logit) const {
+    DEVICE float capped(float logit) const {
+        if constexpr (!CAPPED) return logit;
         float reciprocal;
         asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1.f + exp2_fast(logit * (2.f * LOG2_E * over_cap))));
-        return fmaf(reciprocal, -2.f, 1.f);
-    }
-
-    DEVICE float capped(float logit) const {
-        return !CAPPED ? logit : is_near(logit) ? capped_if_near(logit) : capped_if_far(logit);
+        const float near = capped_if_near(logit), far = fmaf(reciprocal, -2.f, 1.f);
+        return is_near(logit) ? near : far;
     }
 
     // The rest of the cap's slope, one over the cap, is in `Slopes`.
     DEVICE float cap_slope(float logit) const { return CAPPED ? fmaf(-logit, logit, 1.f) : 1.f; }
 
-    // Merges two summaries. The target's logit is left to the caller.
-    DEVICE Summary operator()(const Summary& a, const Summary& b) const {
-        const Summary high = a.max < b.max ? b : a, low = a.max < b.max ? a : b;
-        const float shift = PROBABILITIES ? 0.f : fminf(high.max - low.max, -LOWEST),
+    // The same classes, against a `max` that is no lower than their own.
+    DEVICE Summary raised(const Summary& part, float max) const {
+        const float shift = PROBABILITIES ? 0.f : fminf(max - part.max, -LOWEST),
                     shrink = exp2_fast(-shift * (LOG2_E * sharpness()));
-        Summary both = {high.max, fmaf(low.others, shrink, high.others)};
-        if (SHARES)
-            both.shares = high.shares + low.shares,
-            both.shared_gaps = high.shared_gaps + fmaf(low.shares, shift, low.shared_gaps);
-        if (ENTROPY) both.likely_gaps = high.likely_gaps + fmaf(low.others, shift * shrink, low.likely_gaps * shrink);
-        if (PREDICTS) both.best = high.max == low.max ? min(high.best, low.best) : high.best;
-        return both;
+        Summary sums = {max, part.others * shrink};
+        if (SHARES) sums.shares = part.shares, sums.shared_gaps = fmaf(part.shares, shift, part.shared_gaps);
+        if (ENTROPY) sums.likely_gaps = fmaf(part.others, shift * shrink, part.likely_gaps * shrink);
+        if (PREDICTS && part.max == max) sums.best = part.best;
+        return sums;
+    }
+
+    // What the cross entropy is multiplied by, and the squared log-sum.
+    DEVICE float2 scales() const {
+        const auto invert = [](float divisor) { return divisor == 0.f ? 0.f : 1.f / divisor; };
+        return make_float2(invert(divisors[0].get()), z_scale * invert(divisors[1].get()));
     }
 
     // `upstream` multiplies the slopes of the loss and the entropy.
-    DEVICE void conclude(const Summary& row, bool has_target, float weight, float2 upstream, Outcome& outcome,
-                         Slopes& slopes) const {
-        const auto invert = [](float divisor) { return divisor == 0.f ? 0.f : 1.f / divisor; };
-        const float scale = invert(divisors[0].get()), chain = sharpness() * (CAPPED ? float(over_cap) : 1.f);
+    DEVICE void conclude(const Summary& row, bool has_target, float weight, float2 scales, float2 upstream,
+                         Outcome& outcome, Slopes& slopes) const {
+        const float scale = scales.x, chain = sharpness() * (CAPPED ? float(over_cap) : 1.f);
         const float share = scale * upstream.x * chain;
         const float label = has_target ? weight * (given + even) : 0.f;
         const auto weighted = [&](float value) { return label == 0.f ? 0.f : label * value; };
@@ -95,8 +101,7 @@ struct Formula {
                     finite_lead = fminf(lead, -LOWEST);
         const float term = exp_fast(-lead), total = row.others + term,
                     log_total = lead == 0.f ? log1pf(row.others) : logf(total);
-        const float log_sum = row.max * sharpness() + log_total,
-                    z_factor = z_scale * invert(divisors[1].get()) * log_sum;
+        const float log_sum = row.max * sharpness() + log_total, z_factor = scales.y * log_sum;
         const float over_total = 1.f / total,
                     mean_gap = ENTROPY ? (row.likely_gaps * sharpness() + term * finite_lead) * over_total : 0.f;
         const float cross_entropy =

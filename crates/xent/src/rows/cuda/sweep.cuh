@@ -17,44 +17,64 @@ template <class E, int N> DEVICE void store_pack(E* to, const Floats<N>& values)
     UNROLL for (int i = 0; i < N; i++) to[i] = narrow<E>(values[i]);
 }
 
-// Stops the compiler from turning a rare branch into selects, which every thread would run.
-DEVICE void keep_branch() { asm volatile(""); }
-
-// The largest of some packs' elements.
-template <class E> DEVICE float largest(const Pack<E, PACK>* packs, int count) {
-    constexpr int WORDS = Pack<E, PACK>::WORDS;
-    u32 best = packs[0].words[0];
-    UNROLL for (int i = 1; i < count * WORDS; i++) {
-        const u32 word = packs[i / WORDS].words[i % WORDS];
-        if constexpr (SAME<E, f32>) best = __float_as_uint(fmaxf(__uint_as_float(best), __uint_as_float(word)));
-        else if constexpr (SAME<E, bf16>) asm("max.bf16x2 %0, %0, %1;" : "+r"(best) : "r"(word));
-        else asm("max.f16x2 %0, %0, %1;" : "+r"(best) : "r"(word));
-    }
-    if constexpr (SAME<E, f32>) return __uint_as_float(best);
-    else return fmaxf(widen_pair<E>(best).x, widen_pair<E>(best).y);
+// Calls `visit` with `which` as a constant: an index that is known only at run time would move the packs out of
+// their registers.
+template <int FIRST = 0, int COUNT = PACKS, class Visit> DEVICE void with_pack(int which, Visit visit) {
+    if constexpr (COUNT == 1) {
+        visit(FIRST);
+        // Or the compiler merges the branches again.
+        asm volatile("" ::"n"(FIRST));
+    } else if (which < FIRST + COUNT / 2) with_pack<FIRST, COUNT / 2>(which, visit);
+    else with_pack<FIRST + COUNT / 2, COUNT - COUNT / 2>(which, visit);
 }
 
-// The packs that a thread holds at once.
+// The largest of the elements that it is shown, or of their magnitudes. 16-bit ones are compared two at a time.
+template <class E, bool MAGNITUDES = false> struct Largest {
+    u32 best = Pack<E, PACK>::narrowed(splat<PACK>(-infinity())).words[0];
+
+    DEVICE Largest& add(const Pack<E, PACK>& pack) {
+        UNROLL for (u32 word : pack.words) {
+            if constexpr (SAME<E, f32>) {
+                const float value = __uint_as_float(word);
+                best = __float_as_uint(fmaxf(__uint_as_float(best), MAGNITUDES ? fabsf(value) : value));
+            } else if constexpr (SAME<E, bf16>) {
+                if (MAGNITUDES) asm("abs.bf16x2 %0, %0;" : "+r"(word));
+                asm("max.bf16x2 %0, %0, %1;" : "+r"(best) : "r"(word));
+            } else {
+                if (MAGNITUDES) asm("abs.f16x2 %0, %0;" : "+r"(word));
+                asm("max.f16x2 %0, %0, %1;" : "+r"(best) : "r"(word));
+            }
+        }
+        return *this;
+    }
+
+    DEVICE float get() const {
+        if constexpr (SAME<E, f32>) return __uint_as_float(best);
+        else return fmaxf(widen_pair<E>(best).x, widen_pair<E>(best).y);
+    }
+};
+
+// The packs that a thread holds at once. Every thread has the first SURE_PACKS, so those run with no branch.
 struct Span {
     int first, packs_left;
-    // Which of them has the target, if any, and where.
+    // Which of them has the target, or else -1, and where.
     int target_pack, target_lane;
 
-    DEVICE bool has(int i) const { return i * THREADS < packs_left; }
+    DEVICE bool has(int i) const { return i < SURE_PACKS || i * THREADS < packs_left; }
 
-    DEVICE void hide_target(int i, Floats<PACK>& values, float stand_in) const {
-        if (i != target_pack) return;
-        keep_branch();
+    DEVICE void hide_target(Floats<PACK>& values, float stand_in) const {
         UNROLL for (int j = 0; j < PACK; j++) values[j] = j == target_lane ? stand_in : values[j];
     }
 };
 
+#define EACH_PACK(i, span) UNROLL for (int i = 0; i < PACKS; i++) if ((span).has(i))
+
 // A row's whole packs, and the fewer than 2 × PACK elements at its ends, of which a thread takes at most one.
 struct Cut {
-    int member, head, packs, edge;
+    int member, head, packs, edge, stretch;
 
-    // Each row starts `skew` elements further past a whole pack than the last.
-    DEVICE Cut(i64 row, int classes, int skew) {
+    // Each row starts `skew` elements further past a whole pack than the last. A block takes `stretch` packs.
+    DEVICE Cut(i64 row, int classes, int skew, int stretch) : stretch(stretch) {
         member = blockIdx.x % CLUSTER * THREADS + threadIdx.x;
         head = min(int(-(row * skew) & (PACK - 1)), classes);
         packs = (classes - head) / PACK;
@@ -64,9 +84,11 @@ struct Cut {
     DEVICE bool has_sweep(int sweep) const { return RESIDENT ? sweep == 0 : sweep < packs; }
 
     DEVICE Span span(int sweep, int target = -1) const {
-        const int pack = sweep + blockIdx.x % CLUSTER * PACKS * THREADS + threadIdx.x, first = head + pack * PACK;
+        const int start = sweep + blockIdx.x % CLUSTER * stretch, pack = start + threadIdx.x;
+        const int first = head + pack * PACK, packs_left = min(packs, start + stretch) - pack;
         const u32 distance = target - first, lane = distance % STRIDE;
-        return {first, packs - pack, lane < PACK && distance < PACKS * STRIDE ? int(distance / STRIDE) : -1, int(lane)};
+        const bool has_target = lane < PACK && distance < max(packs_left, 0) * PACK;
+        return {first, packs_left, has_target ? int(distance / STRIDE) : -1, int(lane)};
     }
 };
 
@@ -83,20 +105,21 @@ template <class E, int OFFSET> struct Slots {
 
     // Starts copying; the slots can be read after `await_slots`.
     static DEVICE void fetch(const E* row, const Span& span) {
-        UNROLL for (int i = 0; i < PACKS; i++) UNROLL for (int piece = 0; piece < BYTES / PIECE; piece++) {
+        EACH_PACK(i, span) UNROLL for (int piece = 0; piece < BYTES / PIECE; piece++) {
             const u32 to = __cvta_generic_to_shared(slot(i, piece));
             const char* from = (const char*)(row + span.first + i * STRIDE) + piece * PIECE;
-            if (!span.has(i)) continue;
             if constexpr (PIECE == 16)
                 asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
             else asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(from) : "memory");
         }
     }
 
-    // Fills the slots past the row's end, so that reading needs no test.
-    static DEVICE void pad(const Span& span, float value) {
-        UNROLL for (int i = 0; i < PACKS; i++) UNROLL for (int piece = 0; piece < BYTES / PIECE; piece++)
-            if (!span.has(i)) store(slot(i, piece), splat<PIECE / sizeof(E)>(value));
+    // Overwrites the target's element, if this thread has it.
+    static DEVICE void set_target(const Span& span, E value) {
+        constexpr int LEN = PIECE / sizeof(E);
+        if (span.target_pack >= 0) slot(span.target_pack, span.target_lane / LEN)[span.target_lane % LEN] = value;
+        // The slots are read as another type.
+        asm volatile("" ::: "memory");
     }
 
     static DEVICE Pack<E, PACK> read(int i) {
@@ -142,31 +165,31 @@ struct Row {
         return shares;
     }
 
+    DEVICE bool has_single(int at, int classes) const { return at < classes && at != target; }
+
+    // Before the cap.
     DEVICE Classes<1> single(int at, int classes) const {
-        if (at >= classes || at == target) return {splat<1>(hidden()), splat<1>(0.f)};
+        if (!has_single(at, classes)) return {splat<1>(hidden()), splat<1>(0.f)};
         const Floats<1> label = SOFT ? load<1>(soft_labels + at) : Floats<1>(),
                         weight = WEIGHTED ? load<1>(weights + at) : Floats<1>();
-        return {splat<1>(formula.capped(widen(logits[at]))), shares(label, weight)};
+        return {load<1>(logits + at), shares(label, weight)};
     }
 };
 
 // A span as it lies in memory.
 struct Given {
-    Pack<T, PACK> logits[PACKS];
-    Pack<Soft, PACK> labels[PACKS];
+    Pack<T, PACK> logits[PACKS] = {};
+    Pack<Soft, PACK> labels[PACKS] = {};
 
     DEVICE void load(const Row& row, const Span& span) {
-        UNROLL for (int i = 0; i < PACKS; i++) {
-            logits[i] = Pack<T, PACK>::narrowed(splat<PACK>(-infinity()));
-            if (SOFT) labels[i] = {};
-            if (!span.has(i)) continue;
+        EACH_PACK(i, span) {
             load_pack(logits[i], row.logits + span.first + i * STRIDE);
             if (SOFT) load_pack(labels[i], row.soft_labels + span.first + i * STRIDE);
         }
     }
 
-    DEVICE void read_slots() {
-        UNROLL for (int i = 0; i < PACKS; i++) {
+    DEVICE void read_slots(const Span& span) {
+        EACH_PACK(i, span) {
             logits[i] = LogitSlots::read(i);
             if (SOFT) labels[i] = LabelSlots::read(i);
         }
@@ -176,50 +199,47 @@ struct Given {
 // Logits stay packed, unless they are capped: a second tanh would cost more than the registers.
 struct Sweep {
     Span span;
-    Pack<Held, PACK> logits[PACKS];
+    Pack<Held, PACK> logits[PACKS] = {};
     Pack<Soft, PACK> labels[PACKS];
 
-    // `given` is already filled if rows are staged.
+    // `given` is already filled if rows are staged. The whole warp must call it.
     DEVICE void load(const Row& row, const Cut& cut, int sweep, Given& given) {
         span = cut.span(sweep, row.target);
         if (!STAGES_ROWS) given.load(row, span);
         UNROLL for (int i = 0; i < PACKS; i++) {
             if (SOFT) labels[i] = given.labels[i];
-            if (CAPPED) {
-                const Floats<PACK> raw = given.logits[i].widened();
-                Floats<PACK> values;
-                bool is_usual = span.has(i) && (SOFT || i != span.target_pack);
-                UNROLL for (int j = 0; j < PACK; j++)
-                    values[j] = row.formula.capped_if_near(raw[j]), is_usual &= row.formula.is_near(raw[j]);
-                if (!is_usual) {
-                    keep_branch();
-                    UNROLL for (int j = 0; j < PACK; j++)
-                        values[j] = !span.has(i)                  ? hidden()
-                                    : row.formula.is_near(raw[j]) ? values[j]
-                                                                  : row.formula.capped_if_far(raw[j]);
-                    if (!SOFT) span.hide_target(i, values, hidden());
-                }
-                logits[i] = Pack<Held, PACK>::narrowed(values);
-            } else if (!SOFT && i == span.target_pack) {
-                Floats<PACK> values = given.logits[i].widened();
-                span.hide_target(i, values, hidden());
-                logits[i] = Pack<Held, PACK>::narrowed(values);
-            } else {
-                UNROLL for (int word = 0; word < 4; word++) logits[i].words[word] = given.logits[i].words[word];
-            }
+            if (!CAPPED) UNROLL for (int word = 0; word < 4; word++) logits[i].words[word] = given.logits[i].words[word];
         }
+        if (CAPPED) cap(row.formula, given);
+        if (!SOFT && span.target_pack >= 0) with_pack(span.target_pack, [&](int i) {
+            Floats<PACK> values = logits[i].widened();
+            span.hide_target(values, hidden());
+            logits[i] = Pack<Held, PACK>::narrowed(values);
+        });
     }
 
+    DEVICE void cap(const Formula& formula, Given& given) {
+        const auto apply = [&](auto function) {
+            EACH_PACK(i, span) {
+                given.logits[i].keep_packed();
+                Floats<PACK> values = given.logits[i].widened();
+                UNROLL for (float& value : values.values) value = function(value);
+                logits[i] = Pack<Held, PACK>::narrowed(values);
+            }
+        };
+        Largest<T, true> farthest;
+        UNROLL for (int i = 0; i < PACKS; i++) farthest.add(given.logits[i]);
+        if (__all_sync(ALL_LANES, formula.is_near(farthest.get())))
+            apply([&](float logit) { return formula.capped_if_near(logit); });
+        else apply([&](float logit) { return formula.capped(logit); });
+    }
+
+    // The target's share is left as it is.
     DEVICE Classes<PACK> get(const Row& row, int i) const {
-        Classes<PACK> classes = {logits[i].widened(), splat<PACK>(0.f)};
-        // Padding gives a share of 0 by itself where it is a weight, or an unsmoothed label.
-        if (!SHARES || !(WEIGHTED ? STAGES_WEIGHTS : !SMOOTHED) && !span.has(i)) return classes;
         const Floats<PACK> weights = STAGES_WEIGHTS ? WeightSlots::read(i).widened()
                                      : WEIGHTED     ? ::load<PACK>(row.weights + span.first + i * STRIDE)
                                                     : Floats<PACK>();
-        classes.shares = row.shares(SOFT ? labels[i].widened() : Floats<PACK>(), weights);
-        if (!SOFT) span.hide_target(i, classes.shares, 0.f);
-        return classes;
+        return {logits[i].widened(), row.shares(SOFT ? labels[i].widened() : Floats<PACK>(), weights)};
     }
 
     DEVICE void keep_packed(int i) {
