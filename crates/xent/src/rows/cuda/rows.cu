@@ -273,7 +273,8 @@ IN_CLUSTERS cross_entropy(const __grid_constant__ Inputs in, const __grid_consta
     }
 
     const auto fetch = [&](const Turn& row) {
-        if (!STAGES_ROWS || row.number == in.rows || !(SOFT || SOFTMAX || row.target != in.ignore_index)) return;
+        if (!RESIDENT || row.number == in.rows || !(SOFT || SOFTMAX || row.target != in.ignore_index)) return;
+        if (!STAGES_ROWS) return prefetch(in.logits[row.number], cut.span(0));
         LogitSlots::fetch(in.logits[row.number], cut.span(0));
         if (SOFT) LabelSlots::fetch(in.soft_labels[row.token], cut.span(0));
     };

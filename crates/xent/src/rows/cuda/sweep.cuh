@@ -136,6 +136,12 @@ template <class E, int OFFSET> struct Slots {
 
 DEVICE void await_slots() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Into the second-level cache, where shared memory has no room. One thread asks for each line.
+DEVICE void prefetch(const T* row, const Span& span) {
+    if (threadIdx.x % 8 != 0) return;
+    EACH_PACK(i, span) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + span.first + i * STRIDE));
+}
+
 using WeightSlots = Slots<float, 0>;
 using LogitSlots = Slots<T, STAGES_WEIGHTS ? WeightSlots::END : 0>;
 using LabelSlots = Slots<Soft, LogitSlots::END>;
@@ -208,7 +214,8 @@ struct Sweep {
         if (!STAGES_ROWS) given.load(row, span);
         UNROLL for (int i = 0; i < PACKS; i++) {
             if (SOFT) labels[i] = given.labels[i];
-            if (!CAPPED) UNROLL for (int word = 0; word < 4; word++) logits[i].words[word] = given.logits[i].words[word];
+            if (CAPPED) continue;
+            UNROLL for (int word = 0; word < 4; word++) logits[i].words[word] = given.logits[i].words[word];
         }
         if (CAPPED) cap(row.formula, given);
         if (!SOFT && span.target_pack >= 0) with_pack(span.target_pack, [&](int i) {
