@@ -165,7 +165,7 @@ impl Reader<'_> {
     }
 
     /// The element at `offset` of an integer tensor.
-    #[inline]
+    #[inline(always)]
     pub fn index(&self, offset: usize) -> i64 {
         match self.0.dtype() {
             DType::I32 => bytemuck::cast_slice::<_, i32>(self.bytes())[offset].into(),

@@ -48,6 +48,7 @@ pub struct Outcome {
 }
 
 /// A logit's gradient is `exp(-gap) * (term + gap * term_gap) - share * share`, times the cap's slope.
+#[derive(Default)]
 pub struct Slopes {
     pub term: f32,
     pub term_gap: f32,

@@ -7,16 +7,20 @@ use backfuse_cpu::{
     simd::{self, Kernel, Simd, Stores, Vectors},
 };
 use backfuse_tensor::{Context, DType, Reader, Result, Tensor, Writer};
+use smallvec::SmallVec;
 
 use self::row::{CHUNK, Row};
 use super::{
     Pass, Tokens,
-    summary::{Formula, Outcome, Summary},
+    summary::{Formula, Outcome, Slopes, Summary},
 };
 use crate::criterion::Criterion;
 
 /// What a row costs whatever its length, in elements.
 const ROW_COST: usize = 256;
+
+/// The most short rows that take each step together. Alone, such a row is one long chain of waits.
+const MOST_TOGETHER: usize = 8;
 
 pub fn run(ctx: &Context, pass: &Pass<'_>, labels: &Tensor, summaries: Option<&Tensor>) -> Result<()> {
     let (criterion, rows, classes) = (pass.criterion, pass.logits.shape()[0], pass.logits.shape()[1]);
@@ -48,7 +52,9 @@ pub fn run(ctx: &Context, pass: &Pass<'_>, labels: &Tensor, summaries: Option<&T
     };
 
     let lens = job.scratch_lens(classes, pass.gradient.is_some() || pass.softmax.is_some());
-    let (share, height) = (parallel::scratch_len(&lens), parallel::rows_per_task(classes / 4 + ROW_COST));
+    let together = (CHUNK / classes.max(1)).clamp(1, MOST_TOGETHER);
+    let share = together * parallel::scratch_len(&lens);
+    let height = parallel::rows_per_task(classes / 4 + ROW_COST);
     let workers =
         parallel::workers(rows * (2 * classes + ROW_COST)).min(rows).min(pass.workspace / (4 * share)).max(1);
     let (scratch, outcomes) = (
@@ -74,10 +80,10 @@ pub fn run(ctx: &Context, pass: &Pass<'_>, labels: &Tensor, summaries: Option<&T
         scratch.write()?.elements(),
         tasks,
         |scratch, (((task, outcomes), summaries), (gradient, softmax))| {
-            let scratch = parallel::carve(scratch, lens);
+            let first = task * height;
             simd::run(
                 stores,
-                Task { job: &job, first: task * height, outcomes, summaries, gradient, softmax, scratch },
+                Task { job: &job, first, outcomes, summaries, gradient, softmax, scratch, lens },
             );
         },
     );
@@ -127,15 +133,18 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
+    #[inline(always)]
     fn token(&self, row: usize) -> usize {
         self.listed.map_or(self.first_token + row, |listed| listed[row] as usize)
     }
 
+    #[inline(always)]
     fn is_ignored(&self, row: usize) -> bool {
         !self.has_soft_labels && self.labels.index(self.token(row)) == self.criterion.options.ignore_index
     }
 
     /// Among all ranks' classes.
+    #[inline(always)]
     fn target(&self, row: usize) -> Option<usize> {
         (!self.has_soft_labels && !self.is_ignored(row)).then(|| self.labels.index(self.token(row)) as usize)
     }
@@ -150,7 +159,7 @@ impl Job<'_> {
     }
 
     fn scratch_lens(&self, classes: usize, keeps_row: bool) -> [usize; 4] {
-        let len = if keeps_row { classes } else { CHUNK };
+        let len = if keeps_row { classes } else { classes.min(CHUNK) };
         [
             len,
             classes.div_ceil(CHUNK),
@@ -178,70 +187,120 @@ struct Task<'a> {
     summaries: Option<&'a mut [Summary]>,
     gradient: Option<MatrixMut<'a>>,
     softmax: Option<MatrixMut<'a>>,
-    scratch: [&'a mut [f32]; 4],
+    /// Room for one or more rows, each with parts of these lengths.
+    scratch: &'a mut [f32],
+    lens: [usize; 4],
+}
+
+/// What one step of a row leaves for the next.
+struct Progress<'a, S: Simd> {
+    row: Row<'a, S>,
+    /// Among all ranks' classes, and among this rank's.
+    target: Option<usize>,
+    own_target: Option<usize>,
+    is_ignored: bool,
+    summary: Summary,
+    slopes: Slopes,
+    /// What multiplies the rounded gradient.
+    upstream: Option<f32>,
 }
 
 impl Kernel for Task<'_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, vectors: Vectors<S>) {
-        let (job, own, count) = (self.job, &self.job.criterion.classes.own, self.outcomes.len());
-        let [terms, bases, logits, shares] = self.scratch;
-        let (weights, has_entropy) =
-            (job.weights.map(|all| &all[own.clone()]), job.criterion.temperature.is_some());
-        let mut row =
-            Row { vectors, formula: job.formula, has_entropy, weights, terms, bases, logits, shares };
-        for (index, number) in (self.first..self.first + count).enumerate() {
-            let (token, target) = (job.token(number), job.target(number));
-            let own_target = target.filter(|target| own.contains(target)).map(|target| target - own.start);
-            let mut gradient = self.gradient.as_mut().map(|rows| rows.row(index));
-            let (is_ignored, mut summary) = (job.is_ignored(number), Summary::EMPTY);
-            let writes = gradient.is_some() && !is_ignored || self.softmax.is_some();
-            let is_summarised = !is_ignored || job.criterion.returns.softmax;
-            if writes || is_summarised && job.gathered.is_none() {
-                let logits: Option<Floats> =
-                    job.logits.map(|all| all.row(number)).or(gradient.as_ref().map(FloatsMut::read));
-                let soft = job.has_soft_labels.then(|| job.labels.matrix().row(token));
-                summary = row.scan(
-                    logits.expect("logits or a gradient"),
-                    own_target,
-                    soft,
-                    job.criterion.predicts(),
-                );
-                summary.best = summary.best.saturating_add(own.start as i32);
+        let (job, lens) = (self.job, self.lens);
+        let weights = job.weights.map(|all| &all[job.criterion.classes.own.clone()]);
+        let has_entropy = job.criterion.temperature.is_some();
+        let start = |scratch| {
+            let [terms, bases, logits, shares] = parallel::carve(scratch, lens);
+            let row =
+                Row { vectors, formula: job.formula, has_entropy, weights, terms, bases, logits, shares };
+            let (summary, slopes) = (Summary::EMPTY, Slopes::default());
+            Progress {
+                row,
+                target: None,
+                own_target: None,
+                is_ignored: false,
+                summary,
+                slopes,
+                upstream: None,
+            }
+        };
+        let rooms = std::mem::take(&mut self.scratch).chunks_exact_mut(parallel::scratch_len(&lens));
+        let mut rows: SmallVec<[_; MOST_TOGETHER]> = rooms.map(start).collect();
+        for first in (0..self.outcomes.len()).step_by(rows.len()) {
+            let indices = first..self.outcomes.len();
+            for (row, index) in rows.iter_mut().zip(indices.clone()) {
+                self.scan(index, row);
             }
             if let Some(summaries) = &mut self.summaries {
-                summaries[index] = summary;
+                rows.iter().zip(indices).for_each(|(row, index)| summaries[index] = row.summary);
                 continue;
             }
-            if let Some(gathered) = job.gathered {
-                summary = gathered[number..]
-                    .iter()
-                    .step_by(job.rows)
-                    .fold(Summary::EMPTY, |all, &part| job.formula.merge(all, part));
+            for (row, index) in rows.iter_mut().zip(indices.clone()) {
+                self.conclude(index, row);
             }
-
-            let upstream =
-                job.upstream.map(|values| values.map(|values| values[token.min(values.len() - 1)]));
-            // With an entropy there are two upstream values, so neither can be applied last.
-            let (folded, last) = if has_entropy {
-                (upstream.map(|value| value.unwrap_or(0.0)), None)
-            } else {
-                ([1.0, 0.0], upstream[0])
-            };
-            let weight = target.map(|target| job.weights.map_or(1.0, |weights| weights[target]));
-            let (outcome, slopes) = job.formula.conclude(&summary, weight, folded);
-            self.outcomes[index] = if is_ignored { Outcome::default() } else { outcome };
-            if let Some(softmax) = &mut self.softmax {
-                row.write_softmax(&summary, slopes.total, own_target, softmax.row(index));
-            }
-            match &mut gradient {
-                Some(gradient) if is_ignored => gradient.bytes_mut().fill(0),
-                Some(gradient) => {
-                    let next = job.logits.filter(|_| index + 1 < count).map(|all| all.row(number + 1));
-                    row.write_gradient(&summary, &slopes, own_target, last, gradient, next);
-                }
-                None => {}
+            for (row, index) in rows.iter().zip(indices) {
+                self.write(index, row);
             }
         }
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn scan<S: Simd>(&mut self, index: usize, at: &mut Progress<'_, S>) {
+        let (job, own, number) = (self.job, &self.job.criterion.classes.own, self.first + index);
+        (at.target, at.is_ignored, at.summary) = (job.target(number), job.is_ignored(number), Summary::EMPTY);
+        at.own_target = at.target.filter(|target| own.contains(target)).map(|target| target - own.start);
+        let gradient = self.gradient.as_mut().map(|rows| rows.row(index));
+        let writes = gradient.is_some() && !at.is_ignored || self.softmax.is_some();
+        let is_summarised = !at.is_ignored || job.criterion.returns.softmax;
+        if writes || is_summarised && job.gathered.is_none() {
+            let logits: Option<Floats> =
+                job.logits.map(|all| all.row(number)).or(gradient.as_ref().map(FloatsMut::read));
+            let soft = job.has_soft_labels.then(|| job.labels.matrix().row(job.token(number)));
+            at.summary = at.row.scan(
+                logits.expect("logits or a gradient"),
+                at.own_target,
+                soft,
+                job.criterion.predicts(),
+            );
+            at.summary.best = at.summary.best.saturating_add(own.start as i32);
+        }
+    }
+
+    #[inline(always)]
+    fn conclude<S: Simd>(&mut self, index: usize, at: &mut Progress<'_, S>) {
+        let (job, number) = (self.job, self.first + index);
+        if let Some(gathered) = job.gathered {
+            let parts = gathered[number..].iter().step_by(job.rows);
+            at.summary = parts.fold(Summary::EMPTY, |all, &part| job.formula.merge(all, part));
+        }
+        let upstream =
+            job.upstream.map(|values| values.map(|values| values[job.token(number).min(values.len() - 1)]));
+        // With an entropy there are two upstream values, so neither can be applied last.
+        let (folded, last) = match at.row.has_entropy {
+            true => (upstream.map(|value| value.unwrap_or(0.0)), None),
+            false => ([1.0, 0.0], upstream[0]),
+        };
+        let weight = at.target.map(|target| job.weights.map_or(1.0, |weights| weights[target]));
+        let (outcome, slopes) = job.formula.conclude(&at.summary, weight, folded);
+        self.outcomes[index] = if at.is_ignored { Outcome::default() } else { outcome };
+        (at.slopes, at.upstream) = (slopes, last);
+    }
+
+    #[inline(always)]
+    fn write<S: Simd>(&mut self, index: usize, at: &Progress<'_, S>) {
+        if let Some(softmax) = &mut self.softmax {
+            at.row.write_softmax(&at.summary, at.slopes.total, at.own_target, softmax.row(index));
+        }
+        let Some(mut gradient) = self.gradient.as_mut().map(|rows| rows.row(index)) else { return };
+        if at.is_ignored {
+            return gradient.bytes_mut().fill(0);
+        }
+        let next = self.job.logits.filter(|_| index + 1 < self.outcomes.len());
+        let next = next.map(|all| all.row(self.first + index + 1));
+        at.row.write_gradient(&at.summary, &at.slopes, at.own_target, at.upstream, &mut gradient, next);
     }
 }
