@@ -224,6 +224,24 @@ fn the_fused_loss_serves_a_second_backward_and_guards_its_inputs() {
 }
 
 #[test]
+fn a_kept_chunk_gives_the_bits_of_a_recomputed_one() {
+    on_every_device(|on| {
+        let (target, upstream) = (on.ids(&Vec::from_iter(0..11)), on.randn(&[11], 2, DType::F32));
+        let gradients = |chunking| {
+            let [hidden, weight] =
+                [11, 40].map(|rows| on.randn(&[rows, 8], rows as u64, DType::F32).trainable().unwrap());
+            let head = Head { chunking, ..Head::from(&weight) };
+            linear_cross_entropy(&hidden, head, &target, reduced_by(Reduction::None))?
+                .backward_with(upstream.value(), ONCE)?;
+            Result::<_>::Ok([grad(&hidden), grad(&weight)])
+        };
+        let [_, kept, recomputed] = chunkings(4).map(gradients);
+        kept?.iter().zip(&recomputed?).for_each(|(kept, recomputed)| assert_same_bits(kept, recomputed));
+        Ok(())
+    });
+}
+
+#[test]
 fn each_token_has_its_own_upstream_value() {
     on_every_device(|on| {
         for chunking in chunkings(1) {

@@ -1,7 +1,5 @@
 //! Cutting the tokens into chunks whose logits fit the scratch.
 
-use std::ops::Range;
-
 use backfuse_core::pool::largest_within;
 use backfuse_matmul::{Destination, Epilogue, product_into};
 use backfuse_tensor::{Backend, Context, Error, Result, Scalar, Tensor};
@@ -24,7 +22,8 @@ const TILE_ROWS: usize = 128;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Chunking {
     /// The most that it holds besides the inputs, the outputs, the gradients and an f32 sum for the weight's.
-    /// Where one chunk can do without that sum, it may use the sum's room too. The default is 128 MiB on the CPU, and 1 GiB on an accelerator.
+    /// Where one chunk can do without that sum, it may use the sum's room too.
+    /// The default is 128 MiB on the CPU, and 1 GiB on an accelerator.
     pub scratch_bytes: Option<usize>,
     /// The most tokens in a chunk, if fewer than the scratch has room for.
     pub most_tokens: Option<usize>,
@@ -205,19 +204,13 @@ impl Layer<'_> {
         )
     }
 
-    pub fn chunks(&self, ctx: &Context, buffer: &Tensor) -> impl Iterator<Item = Result<Chunk>> {
-        let Plan { computed, height, .. } = *self.plan;
-        (0..computed)
-            .step_by(height)
-            .map(move |start| self.chunk(ctx, buffer, start..computed.min(start + height)))
-    }
-
     pub fn compute_logits(&self, ctx: &Context, chunk: &Chunk) -> Result<()> {
         let epilogue = self.bias.as_ref().map_or(Epilogue::None, Epilogue::Bias);
         self.plan.product(ctx, &chunk.hidden, &self.weight.transpose(0, 1)?, &chunk.logits, epilogue)
     }
 
-    fn chunk(&self, ctx: &Context, buffer: &Tensor, rows: Range<usize>) -> Result<Chunk> {
+    pub fn chunk(&self, ctx: &Context, buffer: &Tensor, index: usize) -> Result<Chunk> {
+        let rows = index * self.plan.height..self.plan.computed.min((index + 1) * self.plan.height);
         let (tokens, hidden) = match self
             .plan
             .order

@@ -1,7 +1,7 @@
 //! The loss of `hidden · weightᵀ + bias`, whose logits exist only a chunk of tokens at a time.
 //!
-//! If the tokens make one chunk, forward keeps it. If they make several, forward turns each into its part of
-//! the gradients where it can, and backward only scales those. Otherwise backward computes the logits again.
+//! Where it can, forward turns each of several chunks into its part of the gradients, and backward only scales
+//! those. Otherwise forward keeps one chunk, and backward computes the others again.
 
 mod chunks;
 mod gradients;
@@ -69,7 +69,9 @@ pub struct Saved {
 
 /// For an upstream value of 1.
 enum Stored {
+    /// Of the first chunk.
     Logits(Tensor),
+    /// Of the only chunk.
     LogitsGradient(Tensor),
     Gradients(Gradients),
 }
@@ -185,23 +187,26 @@ fn run(
         .then(|| Gradients::new(ctx, &layer, needs, None))
         .transpose()?;
 
-    let (buffer, mut gathered) = (layer.buffer(ctx)?, Vec::new());
-    for chunk in layer.chunks(ctx, &buffer) {
-        let chunk = chunk?;
+    // Gradients are always summed from the first chunk on, so a forward that cannot make them ends there.
+    let (buffer, mut gathered) = (layer.buffer(ctx)?, vec![None; plan.chunks()]);
+    let is_reversed = !criterion.can_store_gradient(dtype);
+    for step in 0..plan.chunks() {
+        let index = if is_reversed { plan.chunks() - 1 - step } else { step };
+        let chunk = layer.chunk(ctx, &buffer, index)?;
         layer.compute_logits(ctx, &chunk)?;
         let pass = Pass {
             results: Some(&results),
             gradient: differentiates.then_some(&chunk.logits),
             ..plan.pass(&criterion, &chunk)
         };
-        gathered.push(pass.run(ctx)?);
+        gathered[index] = pass.run(ctx)?;
         gradients.iter_mut().try_for_each(|gradients| gradients.add(ctx, &layer, &chunk))?;
     }
     plan.report_skipped(ctx, &criterion, &buffer, &results)?;
 
     let stored = match gradients {
         Some(gradients) => Some(Stored::Gradients(gradients)),
-        None if !stores || plan.chunks() != 1 => None,
+        None if !stores || plan.chunks() == 0 => None,
         None if differentiates => Some(Stored::LogitsGradient(buffer)),
         None => Some(Stored::Logits(buffer)),
     };
@@ -283,9 +288,9 @@ pub fn backward(
         None => (layer.buffer(ctx)?, false, false),
     };
     let mut gradients = Gradients::new(ctx, &layer, *needs, main_grad)?;
-    for (chunk, gathered) in layer.chunks(ctx, &buffer).zip(&saved.gathered) {
-        let chunk = chunk?;
-        if !has_logits {
+    for (index, gathered) in saved.gathered.iter().enumerate() {
+        let chunk = layer.chunk(ctx, &buffer, index)?;
+        if index > 0 || !has_logits {
             layer.compute_logits(ctx, &chunk)?;
         }
         match upstream.each_ref().map(Option::as_ref) {
