@@ -173,7 +173,8 @@ fn run(
         [Some(inputs.hidden), Some(inputs.weight), inputs.bias],
     );
     let (dtype, stores) = (inputs.weight.dtype(), needs.contains(&true) && !chunking.recompute);
-    let differentiates = stores && criterion.can_store_gradient(dtype);
+    let can_differentiate = criterion.can_store_gradient(dtype);
+    let differentiates = stores && can_differentiate;
     let plan = Plan::new(
         ctx,
         &criterion,
@@ -187,11 +188,11 @@ fn run(
         .then(|| Gradients::new(ctx, &layer, needs, None))
         .transpose()?;
 
-    // Gradients are always summed from the first chunk on, so a forward that cannot make them ends there.
     let (buffer, mut gathered) = (layer.buffer(ctx)?, vec![None; plan.chunks()]);
-    let is_reversed = !criterion.can_store_gradient(dtype);
     for step in 0..plan.chunks() {
-        let index = if is_reversed { plan.chunks() - 1 - step } else { step };
+        // Gradients are always summed from the first chunk on, so a forward that cannot make them ends there.
+        // `differentiates` would not do: ranks need one order, and may differ in whether the bias is frozen.
+        let index = if can_differentiate { step } else { plan.chunks() - 1 - step };
         let chunk = layer.chunk(ctx, &buffer, index)?;
         layer.compute_logits(ctx, &chunk)?;
         let pass = Pass {

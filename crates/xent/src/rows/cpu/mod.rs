@@ -52,7 +52,7 @@ pub fn run(ctx: &Context, pass: &Pass<'_>, labels: &Tensor, summaries: Option<&T
     };
 
     let lens = job.scratch_lens(classes, pass.gradient.is_some() || pass.softmax.is_some());
-    let together = (CHUNK / classes.max(1)).clamp(1, MOST_TOGETHER);
+    let together = (CHUNK / classes).clamp(1, MOST_TOGETHER);
     let share = together * parallel::scratch_len(&lens);
     let height = parallel::rows_per_task(classes / 4 + ROW_COST);
     let workers =

@@ -42,7 +42,7 @@ pub(super) struct Plan {
     /// The packs that a block takes, and the fewest that a thread then has.
     pub stretch: usize,
     sure_packs: usize,
-    /// Whether the row fits in those registers. If not, it is read a second time for the gradient.
+    /// Whether the row fits in its threads' registers. If not, it is read a second time for the gradient.
     resident: bool,
     /// The shared memory in which a block keeps its class weights, and that into which it fetches its next row.
     /// Each is 0 if it is not needed or does not fit.
