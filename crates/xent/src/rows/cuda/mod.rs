@@ -14,7 +14,7 @@ use self::plan::Variant;
 use super::{Pass, Tokens};
 
 /// A cluster takes up to this many rows, so long as that leaves this many clusters to even out the card's load.
-const MOST_ROWS_PER_CLUSTER: usize = 8;
+const MOST_ROWS_PER_CLUSTER: usize = 16;
 const FEWEST_CLUSTERS: usize = 512;
 
 pub fn run(

@@ -146,7 +146,9 @@ struct Turn {
     }
 };
 
-DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula, float2 scales, FaultSite fault,
+// `scales` gives `formula.scales()`: a lone row must not wait for them before its own loads have started.
+template <class Scales>
+DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula, Scales scales, FaultSite fault,
                     Summaries& exchange, const Cut& cut, const float* weights, const Turn& turn, Given& given) {
     const i64 number = turn.number, token = turn.token, target = turn.target;
     const int classes = in.classes;
@@ -167,8 +169,8 @@ DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula
     const bool is_gathered = SHARDED && in.gathered, writes = out.gradient.first || (SOFTMAX && out.softmax.first);
     const Row row = {formula, in.logits[number], in.soft_labels[token], weights,
                      owns_target ? int(target - in.first_class) : -1};
-    Classes<1> edge = row.single(cut.edge, classes);
-    float target_logit = owns_target && !is_gathered ? widen(row.logits[row.target]) : 0.f;
+    const Single given_edge = row.single(cut.edge, cut.edge < classes && cut.edge != row.target),
+                 given_target = row.single(row.target, owns_target && !is_gathered);
     const float weight = has_target && in.all_weights ? in.all_weights[target] : 1.f;
     const auto upstream_of = [&](int which, float absent) {
         return in.upstream[which].first ? *in.upstream[which][token] : absent;
@@ -180,8 +182,8 @@ DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula
     Sweep held;
     if (RESIDENT && (writes || !is_gathered)) held.load(row, cut, 0, given);
     // Only now, so that nothing above waited for their loads.
-    if (CAPPED && row.has_single(cut.edge, classes)) edge.logits[0] = formula.capped(edge.logits[0]);
-    target_logit = formula.capped(target_logit);
+    const Classes<1> edge = row.widened(given_edge);
+    float target_logit = given_target.is_present ? row.widened(given_target).logits[0] : 0.f;
 
     Summary summary;
     if (is_gathered) {
@@ -201,7 +203,7 @@ DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula
 
     Outcome outcome;
     Slopes slopes;
-    formula.conclude(summary, has_target, weight, scales, folded, outcome, slopes);
+    formula.conclude(summary, has_target, weight, scales(), folded, outcome, slopes);
     if (cut.member == 0 && !is_ignored) out.report(token, outcome, target);
     if (!writes) return;
 
@@ -266,12 +268,12 @@ IN_CLUSTERS cross_entropy(const __grid_constant__ Inputs in, const __grid_consta
     Summaries exchange;
     Cut cut(first, in.classes, in.skew, in.stretch);
     const float* weights = in.weights[first % PACK];
-    const float2 scales = formula.scales();
     if (!REPEATS) {
         Given given;
-        return process(in, out, formula, scales, fault, exchange, cut, weights, turn, given);
+        return process(in, out, formula, [&] { return formula.scales(); }, fault, exchange, cut, weights, turn, given);
     }
 
+    const float2 scales = formula.scales();
     const auto fetch = [&](const Turn& row) {
         if (!RESIDENT || row.number == in.rows || !(SOFT || SOFTMAX || row.target != in.ignore_index)) return;
         if (!STAGES_ROWS) return prefetch(in.logits[row.number], cut.span(0));
@@ -291,7 +293,7 @@ IN_CLUSTERS cross_entropy(const __grid_constant__ Inputs in, const __grid_consta
         Given given;
         if (STAGES_ROWS) given.read_slots(cut.span(0));
         fetch(next);
-        process(in, out, formula, scales, fault, exchange, cut, weights, turn, given);
+        process(in, out, formula, [&] { return scales; }, fault, exchange, cut, weights, turn, given);
         turn = next, next = later;
     }
 }

@@ -155,6 +155,14 @@ template <int N> struct Classes {
     Floats<N> logits, shares;
 };
 
+// One class as it lies in memory. Nothing waits for its loads until it is widened.
+struct Single {
+    bool is_present;
+    Pack<T, 1> logit;
+    Pack<Soft, 1> label;
+    Pack<float, 1> weight;
+};
+
 struct Row {
     const Formula& formula;
     const T* logits;
@@ -171,14 +179,21 @@ struct Row {
         return shares;
     }
 
-    DEVICE bool has_single(int at, int classes) const { return at < classes && at != target; }
+    DEVICE Single single(int at, bool is_present) const {
+        Single given = {is_present};
+        if (!is_present) return given;
+        given.logit.load(logits + at);
+        if (SOFT) given.label.load(soft_labels + at);
+        if (WEIGHTED) given.weight.load(weights + at);
+        return given;
+    }
 
-    // Before the cap.
-    DEVICE Classes<1> single(int at, int classes) const {
-        if (!has_single(at, classes)) return {splat<1>(hidden()), splat<1>(0.f)};
-        const Floats<1> label = SOFT ? load<1>(soft_labels + at) : Floats<1>(),
-                        weight = WEIGHTED ? load<1>(weights + at) : Floats<1>();
-        return {load<1>(logits + at), shares(label, weight)};
+    DEVICE Classes<1> widened(Single given) const {
+        if (!given.is_present) return {splat<1>(hidden()), splat<1>(0.f)};
+        given.logit.keep_packed();
+        if (SOFT) given.label.keep_packed();
+        const float logit = formula.capped(given.logit.widened()[0]);
+        return {splat<1>(logit), shares(given.label.widened(), given.weight.widened())};
     }
 };
 
