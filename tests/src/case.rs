@@ -114,6 +114,11 @@ pub fn rounded(values: impl IntoIterator<Item = Real>, dtype: DType) -> Vec<Real
     values.into_iter().map(|value| value.rounded(dtype)).collect()
 }
 
+/// The rounded sum of each column of a matrix, taken row by row.
+pub fn column_sums(terms: &[Real], width: usize, dtype: DType) -> Vec<Real> {
+    rounded((0..width).map(|col| Real::sum_in_order(terms.iter().skip(col).step_by(width).copied())), dtype)
+}
+
 /// Row `index` of a matrix.
 pub fn row(values: &[Real], width: usize, index: usize) -> &[Real] {
     &values[index * width..][..width]

@@ -15,8 +15,8 @@ pub enum Fill {
     Constant(f32),
     /// Uniform indices below the limit; if a second value is given, it replaces every fourth or so.
     Indices(usize, Option<i64>),
-    /// Uniform indices below the limit, with -100 in a random half of the places.
-    HalfIgnored(usize),
+    /// Uniform indices below the limit, with the second value in a random half of the places.
+    HalfOne(usize, i64),
     /// Indices below the limit whose frequency falls as 1 / rank, as words' does.
     Zipf(usize),
 }
@@ -61,6 +61,8 @@ pub struct Operand {
     pub differentiable: bool,
     /// If set, its gradient goes into an f32 main gradient that starts at this value.
     pub main_grad: Option<f32>,
+    /// If set, the integers that it holds in place of its fill.
+    pub listed: Option<Vec<i64>>,
 }
 
 impl Operand {
@@ -72,12 +74,21 @@ impl Operand {
             fill: Fill::Normal(1.0),
             differentiable: true,
             main_grad: None,
+            listed: None,
         }
     }
 
     /// An input with no gradient.
     pub fn fixed(shape: &[usize], dtype: DType, fill: Fill) -> Operand {
         Operand { fill, differentiable: false, ..Operand::normal(shape, dtype) }
+    }
+
+    /// A vector of these integers.
+    pub fn listed(values: Vec<i64>, dtype: DType) -> Operand {
+        Operand {
+            listed: Some(values.clone()),
+            ..Operand::fixed(&[values.len()], dtype, Fill::Indices(1, None))
+        }
     }
 
     /// With other content.
@@ -99,8 +110,10 @@ impl Operand {
             self.dense(&stored, device, seed)?.transpose(first, second)
         };
         match arrangement {
-            // Any part of such a tensor could have another share.
-            _ if matches!(self.fill, Fill::HalfIgnored(_)) => self.dense(&self.shape, device, seed),
+            // Any part of such a tensor would not hold what it should.
+            _ if matches!(self.fill, Fill::HalfOne(..)) || self.listed.is_some() => {
+                self.dense(&self.shape, device, seed)
+            }
             Arrangement::TokenMajor if last == 3 => swapped(1, 2),
             Arrangement::Dense | Arrangement::TokenMajor => self.dense(&self.shape, device, seed),
             Arrangement::Transposed => swapped(0, last),
@@ -116,14 +129,15 @@ impl Operand {
     fn dense(&self, shape: &[usize], device: Device, seed: u64) -> Result<Tensor> {
         let (ctx, mut random) = (Context::current(device)?, Pcg64Mcg::seed_from_u64(seed));
         let count = shape.iter().product::<usize>();
-        let mut to_ignore = count.div_ceil(2);
+        let (listed, mut to_replace) = (self.listed.as_deref().unwrap_or_default(), count.div_ceil(2));
         let draw = |at: usize| match self.fill {
-            Fill::HalfIgnored(_) if random.random_range(at..count) - at < to_ignore => {
-                to_ignore -= 1;
-                -100
+            _ if at < listed.len() => listed[at],
+            Fill::HalfOne(_, one) if random.random_range(at..count) - at < to_replace => {
+                to_replace -= 1;
+                one
             }
             Fill::Indices(_, Some(ignored)) if random.random_ratio(1, 4) => ignored,
-            Fill::Indices(limit, _) | Fill::HalfIgnored(limit) => random.random_range(0..limit as i64),
+            Fill::Indices(limit, _) | Fill::HalfOne(limit, _) => random.random_range(0..limit as i64),
             Fill::Zipf(limit) => ((limit + 1) as f64).powf(random.random()) as i64 - 1,
             _ => unreachable!("floats are made on the device"),
         };
@@ -136,6 +150,9 @@ impl Operand {
                 scale,
             ),
             (Fill::Constant(value), dtype) => elementwise::full(&ctx, shape, dtype, value),
+            (_, DType::I16) => {
+                Tensor::from_slice(&indices.map(|index| index as i16).collect::<Vec<_>>(), shape, device)
+            }
             (_, DType::I32) => {
                 Tensor::from_slice(&indices.map(|index| index as i32).collect::<Vec<_>>(), shape, device)
             }

@@ -10,10 +10,17 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import basics
+import experts
+import layers
+import losses
 import torch
 from torch import Tensor
-from workloads import WORKLOADS, Function, Maker
+from workload import Function, Maker, Workload
 
+WORKLOADS: dict[str, Callable[..., Workload]] = {
+    workload.__name__: workload for workload in (*basics.ALL, *experts.ALL, *layers.ALL, *losses.ALL)
+}
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 SAMPLE_MS = 20.0
 

@@ -8,6 +8,8 @@ pub fn compile_all() -> Result<()> {
     let crates = [
         elementwise::cuda_programs,
         embed_grad_add::cuda_programs,
+        matmul::cuda_programs,
+        moe::cuda_programs,
         norm::cuda_programs,
         optim::cuda_programs,
         rope::cuda_programs,

@@ -1,12 +1,18 @@
 #![doc = include_str!("../README.md")]
 
 pub use backfuse_autograd::*;
-pub use backfuse_matmul::Options as MatmulOptions;
-pub use backfuse_norm::Options as NormOptions;
+pub use backfuse_embed_grad_add::Options as EmbeddingOptions;
+pub use backfuse_matmul::{Options as MatmulOptions, grouped::Groups};
+pub use backfuse_moe::{dispatch::Dispatch, route::Options as RouteOptions};
+pub use backfuse_norm::{Casting, Options as NormOptions};
 pub use backfuse_optim::Options as AdamWOptions;
-pub use backfuse_rope::Tables as RopeTables;
+pub use backfuse_rope::{
+    Frequencies as RopeFrequencies, Options as RopeOptions, Pairing, Scaling as RopeScaling, Sections,
+    Tables as RopeTables, Yarn,
+};
 pub use backfuse_sdpa::{Causal, Options as SdpaOptions};
 pub use backfuse_shard as shard;
+pub use backfuse_swiglu::{Activation, Input as GluInput, Options as GluOptions};
 pub use backfuse_tensor::{
     Allocator, Backend, Context, DType, Device, Element, Error, ForeignMemory, Layout, Result, SavedTensor,
     Scalar, Tensor,
@@ -22,6 +28,7 @@ pub mod ops {
     pub use backfuse_elementwise as elementwise;
     pub use backfuse_embed_grad_add as embed_grad_add;
     pub use backfuse_matmul as matmul;
+    pub use backfuse_moe as moe;
     pub use backfuse_norm as norm;
     pub use backfuse_optim as optim;
     pub use backfuse_rope as rope;

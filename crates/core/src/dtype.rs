@@ -6,19 +6,21 @@ use half::{bf16, f16};
 
 use crate::Error;
 
-/// The type of a tensor's elements. Device code knows a dtype by its discriminant.
+/// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
     /// IEEE single precision.
-    F32 = 0,
+    F32,
     /// bfloat16: the range of f32, with 8 significant bits.
-    Bf16 = 1,
+    Bf16,
     /// IEEE half precision.
-    F16 = 2,
+    F16,
+    /// 16-bit token ids.
+    I16,
     /// 32-bit indices.
-    I32 = 3,
+    I32,
     /// 64-bit indices.
-    I64 = 4,
+    I64,
 }
 
 impl DType {
@@ -29,7 +31,7 @@ impl DType {
     #[inline(always)]
     pub const fn size(self) -> usize {
         match self {
-            DType::Bf16 | DType::F16 => 2,
+            DType::Bf16 | DType::F16 | DType::I16 => 2,
             DType::F32 | DType::I32 => 4,
             DType::I64 => 8,
         }
@@ -48,7 +50,7 @@ impl DType {
             DType::F32 => value,
             DType::Bf16 => bf16::from_f32(value).to_f32(),
             DType::F16 => f16::from_f32(value).to_f32(),
-            DType::I32 | DType::I64 => value.round_ties_even(),
+            DType::I16 | DType::I32 | DType::I64 => value.round_ties_even(),
         }
     }
 }
@@ -59,6 +61,7 @@ impl fmt::Display for DType {
             DType::F32 => "f32",
             DType::Bf16 => "bf16",
             DType::F16 => "f16",
+            DType::I16 => "i16",
             DType::I32 => "i32",
             DType::I64 => "i64",
         })
@@ -91,6 +94,10 @@ impl Element for bf16 {
 
 impl Element for f16 {
     const DTYPE: DType = DType::F16;
+}
+
+impl Element for i16 {
+    const DTYPE: DType = DType::I16;
 }
 
 impl Element for i32 {

@@ -64,6 +64,11 @@ impl Real {
         Real::computed(value, self.error * (1.0 - steepest * steepest) + 6.0 * UNIT * value.abs())
     }
 
+    /// `1 / (1 + exp(-self))`.
+    pub fn sigmoid(self) -> Real {
+        Real::exact(1.0) / (Real::exact(1.0) + (-self).exp())
+    }
+
     /// The square root.
     pub fn sqrt(self) -> Real {
         let value = self.value.sqrt();

@@ -17,11 +17,15 @@ use xxhash_rust::xxh3::xxh3_128;
 use crate::libraries;
 
 /// Put before every source.
-const SHARED_HEADERS: [(&str, &str); 3] = [
+const SHARED_HEADERS: [(&str, &str); 4] = [
     ("prelude.cuh", include_str!("prelude.cuh")),
     ("pack.cuh", include_str!("pack.cuh")),
+    ("barrier.cuh", include_str!("barrier.cuh")),
     ("reduce.cuh", include_str!("reduce.cuh")),
 ];
+
+/// The matrix units' instructions, for a [`Source`] to list. They multiply the 16-bit type `T`.
+pub const MATRIX_UNITS: (&str, &str) = ("matrix.cuh", include_str!("matrix.cuh"));
 
 /// Device code: file names and their text, joined in order after the shared headers.
 #[derive(Debug)]

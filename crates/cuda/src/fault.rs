@@ -9,8 +9,11 @@ use crate::{Stream, gpu::During};
 /// `Fault` in `prelude.cuh`: the site (0 for none), the row, the index and its limit.
 const RECORD_BYTES: usize = 32;
 
-/// The names of the ops that have reported, by site number less one.
-static OPS: RwLock<Vec<&'static str>> = RwLock::new(Vec::new());
+/// Makes an error of the op's name and the row, value and limit that its kernel reported.
+type Explain = fn(&'static str, usize, i64, usize) -> Error;
+
+/// The ops that may report, by site number less one.
+static SITES: RwLock<Vec<(&'static str, Explain)>> = RwLock::new(Vec::new());
 
 /// A kernel argument: where to report a bad index, and under which op's name.
 #[derive(Clone, Copy)]
@@ -30,11 +33,16 @@ pub(crate) fn allocate_record() -> Result<u64> {
 impl Stream {
     /// The argument through which a kernel of `op` reports a bad index, or sees that one was reported.
     pub fn fault_site(&self, op: &'static str) -> FaultSite {
-        let known = OPS.read().iter().position(|&name| name == op);
+        self.explained_fault_site(op, |op, row, value, limit| Error::Index { op, row, value, limit })
+    }
+
+    /// As [`Stream::fault_site`], for an op whose bad values are not indices. An op has one explanation.
+    pub fn explained_fault_site(&self, op: &'static str, explain: Explain) -> FaultSite {
+        let known = SITES.read().iter().position(|&(name, _)| name == op);
         let index = known.unwrap_or_else(|| {
-            let mut ops = OPS.write();
-            ops.push(op);
-            ops.len() - 1
+            let mut sites = SITES.write();
+            sites.push((op, explain));
+            sites.len() - 1
         });
         FaultSite([self.gpu().fault_record, index as u64 + 1])
     }
@@ -51,6 +59,7 @@ impl Stream {
         }
         // SAFETY: as above.
         unsafe { self.fill(address, 0, RECORD_BYTES).and_then(|()| self.download(address, &mut record)) }?;
-        Err(Error::Index { op: OPS.read()[site - 1], row, value, limit })
+        let (op, explain) = SITES.read()[site - 1];
+        Err(explain(op, row, value, limit))
     }
 }

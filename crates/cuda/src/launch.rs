@@ -19,12 +19,20 @@ pub struct Grid {
     pub threads: usize,
     /// Dynamic shared memory per block, in bytes. The same for every launch of one kernel.
     pub shared_memory: usize,
+    /// Lets Hopper set the kernel up while the one before it ends, which saves a microsecond or two. The kernel
+    /// must call `await_earlier_kernels` before it touches global memory.
+    pub early: bool,
 }
 
 impl Grid {
     /// A launch without dynamic shared memory.
     pub fn new(blocks: usize, threads: usize) -> Grid {
-        Grid { blocks, threads, shared_memory: 0 }
+        Grid { blocks, threads, shared_memory: 0, early: false }
+    }
+
+    /// As [`Grid::new`], and [early](Grid::early).
+    pub fn early(blocks: usize, threads: usize) -> Grid {
+        Grid { early: true, ..Grid::new(blocks, threads) }
     }
 }
 
@@ -163,18 +171,25 @@ impl Stream {
         let first = words.as_mut_ptr();
         let mut pointers: SmallVec<[*mut c_void; 24]> =
             starts.iter().map(|&at| first.wrapping_add(at).cast()).collect();
-        let (threads, shared) = (grid.threads as u32, grid.shared_memory as u32);
+        // SAFETY: an attribute is plain data, and all zeros is the one that is ignored.
+        let mut early: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        early.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: grid.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared_memory as u32,
+            hStream: self.raw(),
+            attrs: &mut early,
+            numAttrs: (grid.early && self.gpu().specs().clusters && crate::knob("EARLY", 1) == 1).into(),
+        };
         // SAFETY: the caller's promise. The driver copies the arguments before it returns.
-        unsafe {
-            result::launch_kernel(
-                function,
-                (blocks, 1, 1),
-                (threads, 1, 1),
-                shared,
-                self.raw(),
-                &mut pointers,
-            )
-        }
-        .during("cuLaunchKernel")
+        unsafe { sys::cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), std::ptr::null_mut()) }
+            .result()
+            .during("cuLaunchKernelEx")
     }
 }

@@ -11,15 +11,22 @@ mod launch;
 mod libraries;
 mod nccl;
 mod stream;
+mod tensor_map;
 
 pub use blas::{Gemm, GemmOperand};
 pub use buffer::Buffer;
-pub use compile::{Program, Source};
+pub use compile::{MATRIX_UNITS, Program, Source};
 pub use fault::FaultSite;
 pub use gpu::{Gpu, Specs, device_count};
 pub use launch::{Arg, Grid};
 pub use nccl::{Communicator, NcclId};
 pub use stream::Stream;
+pub use tensor_map::TensorMap;
+
+#[doc(hidden)]
+pub fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+}
 
 /// Elements of `dtype` in the widest access of at most 16 bytes that divides `width`.
 pub fn pack_len(dtype: backfuse_core::DType, width: usize) -> usize {

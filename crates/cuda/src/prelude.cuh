@@ -1,6 +1,7 @@
 // Types, conversions and small helpers for all device code. No toolkit header is needed.
 
 using f32 = float;
+using i16 = short;
 using i32 = int;
 using i64 = long long;
 using u16 = unsigned short;
@@ -42,13 +43,15 @@ template <class T> DEVICE u32 narrow_pair(float low, float high) {
     return word;
 }
 
+template <class T> constexpr bool IS_HALF = SAME<T, bf16> || SAME<T, f16>;
+
 template <class T> DEVICE float widen(T value) {
-    if constexpr (sizeof(T) == 2) return widen_pair<T>(value.bits).x;
+    if constexpr (IS_HALF<T>) return widen_pair<T>(value.bits).x;
     else return value;
 }
 
 template <class T> DEVICE T narrow(float value) {
-    if constexpr (sizeof(T) == 2) return T{u16(narrow_pair<T>(value, 0.f))};
+    if constexpr (IS_HALF<T>) return T{u16(narrow_pair<T>(value, 0.f))};
     else return value;
 }
 
@@ -63,6 +66,8 @@ DEVICE float exp2_fast(float power) {
 
 DEVICE float exp_fast(float power) { return exp2_fast(power * LOG2_E); }
 
+DEVICE float sigmoid(float x) { return __fdividef(1.f, 1.f + exp_fast(-x)); }
+
 // Divides `index` by `len` and returns the remainder. A 64-bit division costs five times as much.
 DEVICE i64 split_off(i64& index, i64 len) {
     const i64 quotient = (index | len) >> 32 ? index / len : u32(index) / u32(len);
@@ -72,6 +77,15 @@ DEVICE i64 split_off(i64& index, i64 len) {
 }
 
 DEVICE i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// A kernel whose `Grid` is early calls this before it touches global memory.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 
 // Dense rows at a constant distance.
 template <class T> struct Rows {

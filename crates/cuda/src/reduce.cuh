@@ -51,7 +51,7 @@ template <class Value, int THREADS, int CLUSTER> struct Exchange {
     // Rounds alternate between two sets, so that a fast warp does not overwrite what a slow one has yet to read.
     struct Shared {
         alignas(16) uint4 parts[2][PARTS][sizeof(Value) / 16];
-        u64 arrivals[2];
+        Barrier arrivals[2];
     };
     int round = 0;
 
@@ -60,19 +60,10 @@ template <class Value, int THREADS, int CLUSTER> struct Exchange {
         return memory;
     }
 
-    static DEVICE u32 local(const void* address) { return __cvta_generic_to_shared(address); }
-
-    static DEVICE u32 in_block(int block, const void* address) {
-        u32 remote;
-        asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(local(address)), "r"(block));
-        return remote;
-    }
-
     DEVICE Exchange() {
         if constexpr (CLUSTER > 1) {
-            if (threadIdx.x < 2)
-                asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(local(&shared().arrivals[threadIdx.x])));
-            asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+            if (threadIdx.x < 2) shared().arrivals[threadIdx.x].init(1);
+            announce_barriers();
         }
     }
 
@@ -84,28 +75,14 @@ template <class Value, int THREADS, int CLUSTER> struct Exchange {
             __syncthreads();
         } else {
             // A block's shared memory may be written only once that block has started.
-            if (round == 0) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+            if (round == 0) await_cluster();
             // Each block is handed every part, and counts their bytes. A cluster barrier would also wait for
             // this thread's stores to global memory.
-            const u64* arrivals = &shared().arrivals[turn];
-            if (threadIdx.x == 0)
-                asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(local(arrivals)),
-                             "n"(PARTS * sizeof(Value))
-                             : "memory");
-            if (lane < CLUSTER) UNROLL for (int i = 0; i < sizeof(Value) / 16; i++) {
-                const uint4 word = ((const uint4*)&value)[i];
-                asm volatile(
-                    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::
-                        "r"(in_block(lane, own + i)),
-                    "r"(in_block(lane, arrivals)), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w)
-                    : "memory");
-            }
-            for (u32 is_complete = 0; !is_complete;)
-                asm volatile(
-                    "{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
-                    : "=r"(is_complete)
-                    : "r"(local(arrivals)), "r"(round / 2 % 2)
-                    : "memory");
+            Barrier& arrivals = shared().arrivals[turn];
+            if (threadIdx.x == 0) arrivals.expect(PARTS * sizeof(Value));
+            if (lane < CLUSTER) UNROLL for (int i = 0; i < sizeof(Value) / 16; i++)
+                arrivals.send(lane, own + i, ((const uint4*)&value)[i]);
+            arrivals.wait(round / 2 % 2);
             __syncwarp();
         }
         round++;

@@ -1,12 +1,17 @@
 //! Bringing a tensor into the layout that a kernel wants, copying only when a view cannot.
 
-use backfuse_tensor::{Context, Error, Result, Tensor, dims};
+use backfuse_tensor::{Context, Device, Error, Result, Tensor, dims};
 
 use crate::{cast, copy};
 
 /// `input` in row-major order with no gaps.
 pub fn contiguous(ctx: &Context, input: &Tensor) -> Result<Tensor> {
     if input.is_contiguous() { Ok(input.clone()) } else { cast(ctx, input, input.dtype()) }
+}
+
+/// `input`'s values in a dense buffer of their own, on the same device.
+pub fn realize(ctx: &Context, input: &Tensor) -> Result<Tensor> {
+    cast(ctx, input, input.dtype())
 }
 
 /// The elements of `input`, in row-major order, under another shape.
@@ -23,6 +28,12 @@ pub fn aligned_rows(ctx: &Context, input: &Tensor, elements: usize) -> Result<Te
 pub fn as_matrix(ctx: &Context, input: &Tensor, elements: usize) -> Result<Tensor> {
     let (&width, others) = input.shape().split_last().unwrap_or((&1, &[]));
     aligned_rows(ctx, &reshape(ctx, input, &[others.iter().product(), width])?, elements)
+}
+
+/// `input` as one dense axis that starts at a multiple of 16 bytes.
+pub(crate) fn aligned_flat(ctx: &Context, input: &Tensor) -> Result<Tensor> {
+    let alignment = if ctx.device() == Device::Cpu { 1 } else { 16 / input.dtype().size() };
+    aligned_rows(ctx, &reshape(ctx, input, &[input.numel()])?, alignment)
 }
 
 /// `parts` end to end along `axis`. They have one dtype, and the same lengths on every other axis.

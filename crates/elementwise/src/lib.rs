@@ -1,15 +1,21 @@
-//! What a training step needs between the fused ops: arithmetic with broadcasting, copies, sums and
-//! random tensors. Results are computed in f32 and rounded once.
+//! What a training step needs between the fused ops: arithmetic with broadcasting, copies, sums, sorting
+//! and random tensors. Results are computed in f32 and rounded once.
 
 mod arrange;
+mod l1;
 mod map;
 mod random;
+mod round;
+mod sort;
 mod sum;
 
-pub use arrange::{aligned_rows, as_matrix, concat, contiguous, reshape};
+pub use arrange::{aligned_rows, as_matrix, concat, contiguous, realize, reshape};
+pub use l1::{SavedL1, l1_loss, l1_loss_backward};
 pub use map::{accumulate, cast, copy, discard_if_faulted, fill, full, functions::*, mul_assign};
 pub use random::randn;
-pub use sum::{mean, sum, sum_of_squares, sum_to};
+pub use round::round_to_integers;
+pub use sort::{Key, sort_ids};
+pub use sum::{Reduction, mean, sum, sum_of_squares, sum_to};
 
 use backfuse_cuda::{Program, Specs};
 use backfuse_tensor::DType;
@@ -17,5 +23,11 @@ use backfuse_tensor::DType;
 /// A program for each regime of this crate's device code, for checking that all of it compiles.
 #[doc(hidden)]
 pub fn cuda_programs(_: Specs, dtype: DType) -> Vec<Program> {
-    [map::cuda::programs(dtype), sum::cuda::programs(dtype), vec![random::cuda::program(dtype)]].concat()
+    let others = [
+        random::cuda::program(dtype),
+        l1::cuda::program(dtype),
+        round::cuda::program(dtype, DType::I16),
+        sort::cuda::program(DType::I16),
+    ];
+    [map::cuda::programs(dtype), sum::cuda::programs(dtype), others.into()].concat()
 }

@@ -1,9 +1,9 @@
-// Embedding lookup and gradient. A key is an id in the high half and a token's position in the low half,
-// so keys are distinct and sorting them groups each id's tokens in order.
+// Embedding lookup and gradient. The gradient reads sorted keys: an id in the high half, a token in the low.
 
-struct Extent { i64 tokens, packs_per_row, vocabulary; };
+struct Extent { i64 tokens, packs_per_row, vocabulary, chunk; };
 
 KERNEL(THREADS) lookup(Extent extent, Rows<const T> table, const Index* ids, Rows<T> out, FaultSite fault) {
+    await_earlier_kernels();
     i64 token = thread_index();
     const i64 col = split_off(token, extent.packs_per_row) * PACK;
     if (token >= extent.tokens) return;
@@ -14,60 +14,75 @@ KERNEL(THREADS) lookup(Extent extent, Rows<const T> table, const Index* ids, Row
     pack.store(out[token] + col);
 }
 
-// The number of `keys[begin..end]`, which are sorted, that are below `key`.
-template <class Position> DEVICE Position count_below(const u64* keys, Position begin, Position end, u64 key) {
-    Position low = begin;
-    while (low < end) {
-        const Position middle = (low + end) / 2;
-        if (keys[middle] < key) low = middle + 1;
-        else end = middle;
+// A thread's N packs of a row's sum. Neighbouring threads hold neighbouring packs.
+template <int N> struct Total {
+    i64 place;
+    int cols[N];
+    bool exists[N];
+    Floats<PACK> sums[N] = {};
+
+    DEVICE Total(const Extent& extent) : place(thread_index()) {
+        const int threads = (extent.packs_per_row + N - 1) / N, own = split_off(place, threads);
+        UNROLL for (int i = 0; i < N; i++) {
+            exists[i] = own + i * threads < extent.packs_per_row;
+            cols[i] = (exists[i] ? own + i * threads : own) * PACK;
+        }
     }
-    return low - begin;
+
+    // Adds `row(begin..end)` in order, with up to AT_ONCE of them on their way.
+    template <int AT_ONCE, class U, class Row> DEVICE void add(u32 begin, u32 end, Row row) {
+        for (; begin < end; begin += AT_ONCE) {
+            Pack<U, PACK> packs[AT_ONCE][N];
+            UNROLL for (int step = 0; step < AT_ONCE; step++)
+                if (begin + step < end) UNROLL for (int i = 0; i < N; i++) packs[step][i].load(row(begin + step) + cols[i]);
+            UNROLL for (int step = 0; step < AT_ONCE; step++)
+                if (begin + step < end) UNROLL for (int i = 0; i < N; i++)
+                    UNROLL for (int j = 0; j < PACK; j++) sums[i][j] += packs[step][i].widened()[j];
+        }
+    }
+
+    template <class U> DEVICE void write(U* row) const {
+        UNROLL for (int i = 0; i < N; i++)
+            if (exists[i]) store(row + cols[i], sums[i]);
+    }
+};
+
+// Sums each aligned chunk of keys that has only one id, so that a frequent id is shared among many threads.
+KERNEL(THREADS) sum_chunks(Extent extent, const u64* keys, Rows<const G> out_grad, Rows<float> partial) {
+    await_earlier_kernels();
+    Total<1> total(extent);
+    const i64 begin = total.place * extent.chunk, end = begin + extent.chunk;
+    if (end > extent.tokens || keys[begin] >> 32 != keys[end - 1] >> 32 || keys[begin] >> 32 == extent.vocabulary) return;
+    total.add<16, G>(begin, end, [&](u32 at) { return out_grad[u32(keys[at])]; });
+    total.write(partial[total.place]);
 }
 
-// Where the key at `at` goes when its sorted run, of a power of two, is merged with its neighbour.
-template <class Position> DEVICE Position merged_position(const u64* keys, Position count, Position run, Position at) {
-    const Position other = min((at & -run) ^ run, count);
-    return (at & ~run) + count_below(keys, other, min(other + run, count), keys[at]);
-}
-
-KERNEL(FIRST_RUN) sort_first_runs(Extent extent, const Index* ids, u64* keys, FaultSite fault) {
-    __shared__ u64 sorted[2][FIRST_RUN];
-    const i64 token = thread_index();
-    const int at = threadIdx.x, count = min(i64(FIRST_RUN), extent.tokens - (token - at));
-    if (at < count) {
-        const i64 id = ids[token];
-        if (id < 0 || id >= extent.vocabulary) fault.raise(token, id, extent.vocabulary);
-        sorted[0][at] = u64(id) << 32 | token;
-    }
-    int turn = 0;
-    for (int run = 1; run < count; run *= 2, turn ^= 1) {
-        __syncthreads();
-        if (at < count) sorted[turn ^ 1][merged_position(sorted[turn], count, run, at)] = sorted[turn][at];
-    }
-    __syncthreads();
-    if (at < count) keys[token] = sorted[turn][at];
-}
-
-KERNEL(THREADS) merge_runs(const u64* keys, u64* merged, i64 count, i64 run) {
-    const i64 at = thread_index();
-    if (at < count) merged[merged_position(keys, count, run, at)] = keys[at];
+// Just past the last key with the id of `keys[at]`. Most runs are short, so the steps grow before they shrink.
+DEVICE u32 end_of_run(const u64* keys, u32 at, u32 count) {
+    const u32 id = keys[at] >> 32;
+    const auto goes_on = [&](u32 step) { return at + step < count && keys[at + step] >> 32 == id; };
+    u32 step = 1;
+    for (; goes_on(step); step *= 2) at += step;
+    while (step /= 2) at += goes_on(step) ? step : 0;
+    return at + 1;
 }
 
 // The threads of an id's first token add all of that id's rows.
-KERNEL(THREADS) add_rows(Extent extent, const u64* keys, Rows<const G> out_grad, Rows<T> main_grad, FaultSite fault) {
-    i64 at = thread_index();
-    const i64 col = split_off(at, extent.packs_per_row) * PACK;
-    if (at >= extent.tokens || fault.raised()) return;
-    const u64 id = keys[at] >> 32;
-    if (at > 0 && keys[at - 1] >> 32 == id) return;
-    const bool repeats = at + 1 < extent.tokens && keys[at + 1] >> 32 == id;
-    const i64 end = at + (repeats ? count_below(keys, at, extent.tokens, (id + 1) << 32) : 1);
-    Floats<PACK> total = load<PACK>(main_grad[id] + col);
-#pragma unroll 8
-    for (; at < end; at++) {
-        const Floats<PACK> addend = load<PACK>(out_grad[u32(keys[at])] + col);
-        UNROLL for (int i = 0; i < PACK; i++) total[i] += addend[i];
-    }
-    store(main_grad[id] + col, total);
+KERNEL(THREADS, MIN_BLOCKS) add_rows(Extent extent, const u64* keys, Rows<const G> out_grad, Rows<const float> partial,
+                         Rows<T> main_grad, FaultSite fault) {
+    await_earlier_kernels();
+    Total<PACKS> total(extent);
+    if (total.place >= extent.tokens) return;
+    const u32 begin = total.place, id = keys[begin] >> 32, before = keys[max(begin, 1u) - 1] >> 32;
+    if (fault.raised() | (id == extent.vocabulary) | (begin > 0 & before == id)) return;
+    UNROLL for (int i = 0; i < PACKS; i++) total.sums[i] = load<PACK>(main_grad[id] + total.cols[i]);
+
+    const u32 end = end_of_run(keys, begin, extent.tokens), chunk = extent.chunk;
+    const u32 chunks_begin = min((begin + chunk - 1) & -chunk, end), chunks_end = max(end & -chunk, chunks_begin);
+    const int shift = __ffs(chunk) - 1;
+    const auto token = [&](u32 at) { return out_grad[u32(keys[at])]; };
+    total.add<ROWS_AT_ONCE, G>(begin, chunks_begin, token);
+    total.add<(ROWS_AT_ONCE + 1) / 2, float>(chunks_begin >> shift, chunks_end >> shift, [&](u32 at) { return partial[at]; });
+    total.add<ROWS_AT_ONCE, G>(chunks_end, end, token);
+    total.write(main_grad[id]);
 }

@@ -7,7 +7,7 @@ use backfuse_cpu::{
     product::{Left, OUTER_MULTIPLE, Packing, Product, panel_width, transpose},
     simd::{self, Kernel, Simd, Stores, Vectors},
 };
-use backfuse_tensor::{Context, DType, Reader, Result};
+use backfuse_tensor::{Context, DType, Reader, Result, Tensor};
 
 use crate::{Destination, Epilogue, Operand};
 
@@ -23,29 +23,72 @@ pub fn product(ctx: &Context, left: &Operand, right: &Operand, to: Destination<'
     let out = to.out;
     let (batch, rows, depth, cols) =
         (left.tensor.shape()[0], left.tensor.shape()[1], left.tensor.shape()[2], out.shape()[1]);
-    let work =
-        out.numel().saturating_mul(depth) / PRODUCTS_PER_ELEMENT + left.tensor.numel() + right.tensor.numel();
-    let workers = parallel::workers(work);
-    let plan = Plan::new(Packing::for_dtype(left.tensor.dtype()), [batch, rows, depth, cols], workers);
+    let (left_data, right_data, mut out) = (left.tensor.read()?, right.tensor.read()?, out.write()?);
+    let strip = |operand: &Operand, data, index: usize, runs_along_depth| Strip {
+        data: Floats::skip(data, index * operand.tensor.strides()[0]),
+        pitch: operand.pitch,
+        runs_along_depth,
+    };
+    let problems = out.matrix().bands(rows).enumerate().map(|(index, (_, out))| Problem {
+        left: strip(left, left_data.floats(), index, !left.transposed),
+        right: strip(right, right_data.floats(), index, right.transposed),
+        depth,
+        out,
+    });
+    let work = Work {
+        inputs: [&left.tensor, &right.tensor],
+        largest: [rows, depth, cols],
+        count: batch,
+        mean_depth: depth,
+    };
+    solve(ctx, work, problems, to)
+}
+
+/// One product. With no depth, it gives zeros.
+pub struct Problem<'a> {
+    pub left: Strip<'a>,
+    pub right: Strip<'a>,
+    pub depth: usize,
+    pub out: MatrixMut<'a>,
+}
+
+/// What a list of problems amounts to.
+pub struct Work<'a> {
+    pub inputs: [&'a Tensor; 2],
+    /// Rows, depth and columns, each at least 1.
+    pub largest: [usize; 3],
+    /// How many of the largest would be as much work.
+    pub count: usize,
+    pub mean_depth: usize,
+}
+
+/// `problems` hold the parts of `to.out`.
+pub fn solve<'a>(
+    ctx: &Context,
+    Work { inputs, largest: [rows, depth, cols], count, mean_depth }: Work<'_>,
+    problems: impl Iterator<Item = Problem<'a>> + Send,
+    to: Destination<'_>,
+) -> Result<()> {
+    let products = to.out.numel().saturating_mul(mean_depth.max(PRODUCTS_PER_ELEMENT));
+    let workers = parallel::workers(products / PRODUCTS_PER_ELEMENT + inputs[0].numel() + inputs[1].numel());
+    let plan = Plan::new(Packing::for_dtype(inputs[0].dtype()), [count, rows, depth, cols], workers);
     let share = parallel::scratch_len(&plan.scratch_lens());
     let workers = workers.min(to.workspace / (4 * share)).max(1);
     let scratch = ctx.empty(&[workers, share], DType::F32)?;
     let bias = if let Epilogue::Bias(bias) = to.epilogue { Some(bias.read()?) } else { None };
     let (bias, accumulate) = (bias.as_ref().map(Reader::floats), matches!(to.epilogue, Epilogue::Accumulate));
-    let stores = if accumulate { Stores::Cached } else { Stores::for_output(out.bytes()) };
-    let (left_data, right_data, mut out) = (left.tensor.read()?, right.tensor.read()?, out.write()?);
-    let tiles = out.matrix().bands(rows).flat_map(|(first, matrix)| {
-        matrix.tiles(plan.height, plan.width).map(move |tile| (first / rows, tile))
+    let stores = if accumulate { Stores::Cached } else { Stores::for_output(to.out.bytes()) };
+    let tiles = problems.flat_map(|Problem { left, right, depth, out }| {
+        let height = out.rows().div_ceil(out.rows().div_ceil(plan.height).max(1)).next_multiple_of(6);
+        out.tiles(height, plan.width).map(move |(row, col, tile)| ([left, right], depth, [row, col], tile))
     });
     parallel::for_each_with_scratch(
         workers,
         scratch.write()?.elements(),
         tiles,
-        |scratch, (index, (row, col, tile))| {
-            let left = Strip::new(left, left_data.floats(), index, !left.transposed, row..row + tile.rows());
-            let right =
-                Strip::new(right, right_data.floats(), index, right.transposed, col..col + tile.cols());
-            let sums = plan.sum_tile(scratch, &left, &right, [tile.rows(), tile.cols()]);
+        |scratch, (strips, depth, [row, col], tile)| {
+            let sums =
+                plan.sum_tile(scratch, strips, depth, [row..row + tile.rows(), col..col + tile.cols()]);
             simd::run(stores, Finish { sums, bias: bias.map(|bias| bias.skip(col)), accumulate, tile });
         },
     );
@@ -56,7 +99,6 @@ struct Plan {
     packing: Packing,
     height: usize,
     width: usize,
-    depth: usize,
     /// Elements of depth packed at a time.
     slab: usize,
 }
@@ -73,7 +115,6 @@ impl Plan {
             packing,
             height: rows.div_ceil(down).next_multiple_of(6),
             width: cols.div_ceil(across).next_multiple_of(OUTER_MULTIPLE),
-            depth,
             slab: depth.div_ceil(slabs).next_multiple_of(32),
         }
     }
@@ -100,25 +141,29 @@ impl Plan {
     fn sum_tile<'a>(
         &self,
         scratch: &'a mut [f32],
-        left: &Strip<'_>,
-        right: &Strip<'_>,
-        [rows, cols]: [usize; 2],
+        [left, right]: [Strip<'_>; 2],
+        full_depth: usize,
+        [tile_rows, tile_cols]: [Range<usize>; 2],
     ) -> Matrix<'a> {
         let [sums, left_words, panel, panel_rows] = parallel::carve(scratch, self.scratch_lens());
         let (packing, panel_pitch) = (self.packing, panel_width());
-        for start in (0..self.depth).step_by(self.slab) {
-            let slab = start..self.depth.min(start + self.slab);
+        let (rows, cols) = (tile_rows.len(), tile_cols.len());
+        if full_depth == 0 {
+            sums.fill(0.0);
+        }
+        for start in (0..full_depth).step_by(self.slab) {
+            let slab = start..full_depth.min(start + self.slab);
             let depth = packing.words(slab.len());
             let left = if left.runs_along_depth {
-                packing.pack_rows(left.block(0..rows, &slab), left_words, self.row_pitch());
+                packing.pack_rows(left.block(tile_rows.clone(), &slab), left_words, self.row_pitch());
                 Left::rows(left_words, self.row_pitch())
             } else {
-                packing.pack_steps(left.block(0..rows, &slab), left_words, self.step_pitch());
+                packing.pack_steps(left.block(tile_rows.clone(), &slab), left_words, self.step_pitch());
                 Left::steps(left_words, self.step_pitch())
             };
             for col in (0..cols).step_by(panel_pitch) {
                 let panel_cols = panel_pitch.min(cols - col);
-                let source = right.block(col..col + panel_cols, &slab);
+                let source = right.block(tile_cols.start + col..tile_cols.start + col + panel_cols, &slab);
                 if right.runs_along_depth {
                     packing.pack_rows(source, panel_rows, self.row_pitch());
                     transpose((panel_rows, self.row_pitch()), (panel, panel_pitch), panel_cols, depth);
@@ -169,32 +214,16 @@ impl Kernel for Finish<'_> {
     }
 }
 
-/// The rows of the left operand, or the columns of the right, that one tile needs.
-struct Strip<'a> {
-    data: Floats<'a>,
-    pitch: usize,
-    runs_along_depth: bool,
-    first: usize,
+/// An operand, seen as the rows of a left one or the columns of a right one.
+#[derive(Clone, Copy)]
+pub struct Strip<'a> {
+    pub data: Floats<'a>,
+    pub pitch: usize,
+    pub runs_along_depth: bool,
 }
 
 impl<'a> Strip<'a> {
-    fn new(
-        operand: &Operand,
-        data: Floats<'a>,
-        index: usize,
-        runs_along_depth: bool,
-        outer: Range<usize>,
-    ) -> Self {
-        Strip {
-            data: data.skip(index * operand.tensor.strides()[0]),
-            pitch: operand.pitch,
-            runs_along_depth,
-            first: outer.start,
-        }
-    }
-
     fn block(&self, outer: Range<usize>, depth: &Range<usize>) -> Matrix<'a> {
-        let outer = self.first + outer.start..self.first + outer.end;
         let whole = Matrix { data: self.data, rows: 0, cols: 0, pitch: self.pitch };
         if self.runs_along_depth {
             whole.block(outer, depth.clone())

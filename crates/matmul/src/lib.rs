@@ -1,8 +1,12 @@
-//! Matrix products with broadcast batches, summed in f32 and rounded once.
+//! Matrix products with broadcast batches or in groups of rows, summed in f32 and rounded once.
 
 mod cpu;
 mod cuda;
+pub mod grouped;
 pub mod reference;
+
+#[doc(hidden)]
+pub use grouped::cuda::programs as cuda_programs;
 
 use backfuse_elementwise::{cast, fill, reshape, sum_to};
 use backfuse_tensor::{Backend, Context, DType, Dims, Error, Result, SavedTensor, Tensor, broadcast_shapes};

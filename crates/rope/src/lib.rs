@@ -1,111 +1,148 @@
-//! Rotary position embedding by half rotation: element `i` of a head turns with element `i + size / 2`.
+//! Rotary position embedding, alone or fused with an RMSNorm of each head.
 
 mod cpu;
 mod cuda;
+mod frequencies;
+mod plan;
 pub mod reference;
 mod tables;
 
 #[doc(hidden)]
 pub use cuda::programs as cuda_programs;
-pub use tables::Tables;
+pub use frequencies::{Frequencies, Scaling, Yarn};
+pub use tables::{Sections, Tables};
 
-use backfuse_elementwise::aligned_rows;
-use backfuse_tensor::{Backend, Context, DType, Dims, Result, SavedTensor, Tensor};
+use backfuse_elementwise::sum_to;
+use backfuse_norm::parts::{Formula, Kind};
+use backfuse_tensor::{Backend, Context, Result, SavedTensor, Tensor};
 
-const OP: &str = "rope";
+use crate::plan::{Plan, Turn};
+
+/// Which elements of a head turn together, among the first `rotary`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Pairing {
+    /// `i` and `i + rotary / 2`, as in Llama, Mistral, Qwen and Gemma.
+    #[default]
+    Half,
+    /// `2i` and `2i + 1`, as in Llama 4 and GLM-4.
+    Interleaved,
+}
+
+/// The options of RoPE.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    /// Which elements turn together.
+    pub pairing: Pairing,
+    /// How many elements of a head turn; the rest pass through. The default is the tables' width, or the head's
+    /// size if that is less. Tables that hold each value only once, as GPT-OSS's do, need it stated.
+    pub rotary: Option<usize>,
+    /// Whether q and k are `[batch, tokens, heads, size]` or `[tokens, heads, size]`, rather than
+    /// `[batch, heads, tokens, size]`.
+    pub tokens_first: bool,
+}
+
+/// An RMSNorm of each head, before it turns.
+#[derive(Clone, Copy, Debug)]
+pub struct HeadNorm<'a> {
+    /// `[size]` for q and for k, of one float dtype.
+    pub weights: [&'a Tensor; 2],
+    /// As for any RMSNorm.
+    pub options: backfuse_norm::Options,
+}
 
 /// What [`backward`] needs.
 pub struct Saved {
+    plan: Plan,
     tables: [SavedTensor; 2],
-    shapes: [Dims; 2],
-    dtype: DType,
+    /// With a norm: q, k and their weights.
+    inputs: Vec<SavedTensor>,
+    needs: [bool; 4],
 }
 
-/// One tensor to rotate.
-struct Turn {
-    /// `[batch, heads, tokens, size]`, with a dense last axis.
-    input: Tensor,
-    /// Without gaps, and with heads and tokens in the order that `input` has them.
-    out: Tensor,
-}
-
-/// Rotates `q [batch, heads, tokens, size]` and `k`, which may have another number of heads.
-pub fn forward(ctx: &Context, q: &Tensor, k: &Tensor, tables: &Tables) -> Result<([Tensor; 2], Saved)> {
-    let (check, Tables { cos, sin }) = (ctx.begin(OP, q), tables);
-    check.float("q", q)?;
-    let [batch, _, tokens, size] = check.axes("q", q, "[batch, heads, tokens, size]")?;
-    check.require(size.is_multiple_of(2), "q", q, "an even head size")?;
-    let [_, key_heads, ..] = check.axes::<4>("k", k, "[batch, heads, tokens, size]")?;
-    check.dtype("k", k, q.dtype())?;
-    check.shape("k", k, &[batch, key_heads, tokens, size])?;
-    check.float("cos", cos)?;
-    let fits = [&[tokens, size][..], &[1, tokens, size], &[batch, tokens, size]].contains(&cos.shape());
-    check.require(
-        fits,
-        "cos",
-        cos,
-        format_args!("shape [{tokens}, {size}] or [{batch}, {tokens}, {size}]"),
-    )?;
-    check.like("sin", sin, cos)?;
-
-    let rotated =
-        rotate(ctx, [Some(q), Some(k)], [cos, sin], 1.0)?.map(|out| out.expect("an output for each input"));
+/// Rotates `q` and `k`, which may have different numbers of heads. With a `norm`, it rounds as the two ops would,
+/// in one pass. Results lie in memory as the inputs do. `needs` says which gradients are wanted: those of q, k
+/// and the norm's weights.
+pub fn forward(
+    ctx: &Context,
+    heads: [&Tensor; 2],
+    norm: Option<HeadNorm<'_>>,
+    tables: &Tables,
+    options: Options,
+    needs: [bool; 4],
+) -> Result<([Tensor; 2], Saved)> {
+    let check = ctx.begin(if norm.is_some() { "rms_norm_rope" } else { "rope" }, heads[0]);
+    let mut plan = Plan::new(ctx, &check, heads, tables, options)?;
+    if let Some(HeadNorm { weights, options }) = norm {
+        check.float("q_weight", weights[0])?;
+        check.shape("q_weight", weights[0], &[plan.size])?;
+        check.like("k_weight", weights[1], weights[0])?;
+        options.check(&check)?;
+        plan.norm = Some(Formula::new(Kind::Rms, options, plan.dtype, Some(weights[0].dtype())));
+    }
+    let angles = plan.angles(ctx, [&tables.cos, &tables.sin])?;
+    let turn = |which: usize| {
+        plan.turn(
+            ctx,
+            which,
+            [Some(heads[which]), None, norm.map(|norm| norm.weights[which])],
+            &angles,
+            [true, false],
+        )
+    };
+    let turns = [turn(0)?, turn(1)?];
+    run(ctx, &plan, &turns, 1.0)?;
+    let [q, k] = turns.map(|turn| plan.output(&turn).transpose().expect("it was asked for"));
+    let inputs = norm.iter().flat_map(|norm| heads.iter().chain(&norm.weights)).map(|input| input.save());
+    let needs = [needs[0], needs[1], needs[2] && norm.is_some(), needs[3] && norm.is_some()];
     Ok((
-        rotated,
-        Saved {
-            tables: [cos.save(), sin.save()],
-            shapes: [q.shape().into(), k.shape().into()],
-            dtype: q.dtype(),
-        },
+        [q?, k?],
+        Saved { plan, tables: [tables.cos.save(), tables.sin.save()], inputs: inputs.collect(), needs },
     ))
 }
 
 impl Saved {
     /// Fails if [`backward`] would refuse.
     pub fn check(&self) -> Result<()> {
-        self.tables.iter().try_for_each(|table| table.check(OP))
+        self.tables.iter().chain(&self.inputs).try_for_each(|saved| saved.check(self.plan.op))
     }
 }
 
-/// The gradients of `q` and `k`, for whichever has an upstream gradient. The tables get none.
-pub fn backward(ctx: &Context, saved: &Saved, upstream: [Option<&Tensor>; 2]) -> Result<[Option<Tensor>; 2]> {
-    let Some(subject) = upstream[0].or(upstream[1]) else { return Ok([None, None]) };
-    let check = ctx.begin("rope_backward", subject);
-    for (upstream, shape) in upstream.iter().zip(&saved.shapes) {
-        upstream.iter().try_for_each(|upstream| {
-            check.shape("upstream", upstream, shape).and(check.dtype("upstream", upstream, saved.dtype))
-        })?;
-    }
-    rotate(ctx, upstream, [&saved.tables[0].get(ctx, OP)?, &saved.tables[1].get(ctx, OP)?], -1.0)
-}
-
-/// `direction` multiplies the sine. At least one input is given.
-fn rotate(
-    ctx: &Context,
-    inputs: [Option<&Tensor>; 2],
-    tables: [&Tensor; 2],
-    direction: f32,
-) -> Result<[Option<Tensor>; 2]> {
-    let subject = inputs[0].or(inputs[1]).expect("an input");
-    let (batch, tokens, size) = (subject.shape()[0], subject.shape()[2], subject.shape()[3]);
-    let pack = ctx.pack_len(&subject.narrow(3, 0, size / 2)?);
-    let prepare = |input: &Tensor| {
-        let (input, heads) = (aligned_rows(ctx, input, pack)?, input.shape()[1]);
-        let out = match input.strides()[1] < input.strides()[2] {
-            true => ctx.empty(&[batch, tokens, heads, size], input.dtype())?.transpose(1, 2)?,
-            false => ctx.empty_like(&input)?,
+/// The gradients that [`forward`] was told are wanted, from those of its results. `None` stands for zero on both
+/// sides. The tables get none.
+pub fn backward(ctx: &Context, saved: &Saved, upstream: [Option<&Tensor>; 2]) -> Result<[Option<Tensor>; 4]> {
+    let (Saved { plan, needs, .. }, get) = (saved, |tensor: &SavedTensor| tensor.get(ctx, saved.plan.op));
+    let (tables, mut turns) = ([get(&saved.tables[0])?, get(&saved.tables[1])?], Vec::new());
+    let inputs = saved.inputs.iter().map(get).collect::<Result<Vec<_>>>()?;
+    let check = ctx.begin(plan.op, upstream[0].or(upstream[1]).unwrap_or(&tables[0]));
+    let angles = plan.angles(ctx, tables.each_ref())?;
+    for (which, upstream) in
+        upstream.into_iter().enumerate().filter_map(|(which, given)| Some((which, given?)))
+    {
+        check.shape("upstream", upstream, &plan.shapes[which])?;
+        check.dtype("upstream", upstream, plan.dtype)?;
+        let operands = match inputs.get(which) {
+            Some(input) => [Some(input), Some(upstream), inputs.get(2 + which)],
+            None => [Some(upstream), None, None],
         };
-        Ok(Turn { input, out })
-    };
-    let turns = [inputs[0].map(prepare).transpose()?, inputs[1].map(prepare).transpose()?];
-    // As `[batch, 1, tokens, size]`.
-    let table =
-        |table| aligned_rows(ctx, table, pack)?.broadcast_to(&[1, batch, tokens, size])?.transpose(0, 1);
-    let tables = [table(tables[0])?, table(tables[1])?];
-    match ctx.backend() {
-        _ if tables[0].numel() == 0 => {}
-        Backend::Cpu => turns.iter().flatten().try_for_each(|turn| cpu::rotate(turn, &tables, direction))?,
-        Backend::Cuda(stream) => cuda::rotate(stream, &turns, &tables, pack, direction)?,
+        if needs[which] || needs[2 + which] {
+            turns.push(plan.turn(ctx, which, operands, &angles, [needs[which], needs[2 + which]])?);
+        }
     }
-    Ok(turns.map(|turn| turn.map(|turn| turn.out)))
+    let mut grads = [const { None }; 4];
+    for (turn, partial) in turns.iter().zip(run(ctx, plan, &turns, -1.0)?) {
+        let total = |partial| sum_to(ctx, &partial, &[plan.size], inputs[2].dtype());
+        (grads[turn.which], grads[2 + turn.which]) = (plan.output(turn)?, partial.map(total).transpose()?);
+    }
+    Ok(grads)
+}
+
+/// `direction` multiplies the sine. Returns each turn's partial sums of its weight's gradient, if it wants them.
+fn run(ctx: &Context, plan: &Plan, turns: &[Turn], direction: f32) -> Result<Vec<Option<Tensor>>> {
+    match ctx.backend() {
+        _ if turns.iter().all(|turn| turn.input.numel() == 0) => {
+            turns.iter().map(|turn| turn.partial(ctx, 0)).collect()
+        }
+        Backend::Cpu => turns.iter().map(|turn| cpu::run(ctx, plan, turn, direction)).collect(),
+        Backend::Cuda(stream) => cuda::run(ctx, stream, plan, turns, direction),
+    }
 }

@@ -2,16 +2,23 @@
 
 use backfuse_tensor::{DType, Real};
 
-/// The rotated head.
-pub fn forward(head: &[Real], cos: &[Real], sin: &[Real], dtype: DType) -> Vec<Real> {
-    let (first, second) = head.split_at(head.len() / 2);
-    let pairs = 0..first.len();
-    let new_first = pairs.clone().map(|i| first[i] * cos[i] - second[i] * sin[i]);
-    let new_second = pairs.map(|i| second[i] * cos[i] + first[i] * sin[i]);
-    new_first.chain(new_second).map(|value| value.rounded(dtype)).collect()
+use crate::Pairing;
+
+/// The rotated head. There is a cosine and a sine for each pair.
+pub fn forward(head: &[Real], cos: &[Real], sin: &[Real], pairing: Pairing, dtype: DType) -> Vec<Real> {
+    let mut turned = head.to_vec();
+    for (pair, (&cosine, &sine)) in cos.iter().zip(sin).enumerate() {
+        let (first, second) = match pairing {
+            Pairing::Half => (pair, pair + cos.len()),
+            Pairing::Interleaved => (2 * pair, 2 * pair + 1),
+        };
+        turned[first] = (head[first] * cosine - head[second] * sine).rounded(dtype);
+        turned[second] = (head[second] * cosine + head[first] * sine).rounded(dtype);
+    }
+    turned
 }
 
 /// The head's gradient: the upstream gradient, rotated the other way.
-pub fn backward(upstream: &[Real], cos: &[Real], sin: &[Real], dtype: DType) -> Vec<Real> {
-    forward(upstream, cos, &sin.iter().map(|&sin| -sin).collect::<Vec<_>>(), dtype)
+pub fn backward(upstream: &[Real], cos: &[Real], sin: &[Real], pairing: Pairing, dtype: DType) -> Vec<Real> {
+    forward(upstream, cos, &sin.iter().map(|&sin| -sin).collect::<Vec<_>>(), pairing, dtype)
 }

@@ -3,61 +3,59 @@ use std::sync::Arc;
 use backfuse_cuda::{Grid, Program, Source, Specs, Stream, pack_len};
 use backfuse_tensor::{DType, Result, Tensor};
 
-use crate::{Grads, halves};
+use crate::{Activation, Input, Options, Pass};
 
 static SOURCE: Source = Source(&[("swiglu.cu", include_str!("swiglu.cu"))]);
 
 const THREADS: usize = 256;
 
-fn program(dtype: DType, pack: usize) -> Program {
-    Program::new(&SOURCE).dtype("T", dtype).number("PACK", pack).number("THREADS", THREADS)
+/// The program, and the elements of the result that a thread takes.
+fn plan<T>(input: &Input<T>, options: Options, dtype: DType, width: usize) -> (Program, usize) {
+    let is_interleaved = matches!(input, Input::Interleaved(_));
+    let pack = if is_interleaved { pack_len(dtype, 2 * width) / 2 } else { pack_len(dtype, width) };
+    let program = (Program::new(&SOURCE).dtype("T", dtype))
+        .number("PACK", pack)
+        .number("THREADS", THREADS)
+        .number("INTERLEAVED", is_interleaved)
+        .number("ROUNDS_EACH_STEP", matches!(input, Input::Separate(..)))
+        .number("PLAIN", options.is_plain())
+        .number("CUBIC", options.activation == Activation::GeluTanh);
+    (program, pack)
 }
 
 /// A program for each regime of this crate's device code.
 pub fn programs(_: Specs, dtype: DType) -> Vec<Program> {
-    [1, 2, 8].map(|width| program(dtype, pack_len(dtype, width))).into()
+    let regimes = [
+        (Input::Separate((), ()), Options::SWIGLU, 8),
+        (Input::Separate((), ()), Options::GEGLU, 2),
+        (Input::Packed(()), Options::DEEPSEEK_V4, 1),
+        (Input::Interleaved(()), Options::GPT_OSS, 8),
+    ];
+    regimes.map(|(input, options, width)| plan(&input, options, dtype, width).0).into()
 }
 
-/// The program, a thread for each pack, and device code's `Extent`.
-fn plan(gate: &Tensor) -> (Program, Grid, [usize; 2]) {
-    let pack = pack_len(gate.dtype(), gate.shape()[1]);
-    let packs = gate.numel() / pack;
-    (
-        program(gate.dtype(), pack),
-        Grid::new(packs.div_ceil(THREADS), THREADS),
-        [packs, gate.shape()[1] / pack],
-    )
-}
-
-pub fn forward(
-    stream: &Arc<Stream>,
-    gate: &Tensor,
-    up: &Tensor,
-    out: &Tensor,
-    rounds_activation: bool,
-) -> Result<()> {
-    let (program, grid, extent) = plan(gate);
-    let (gate, up, out) = (gate.rows_arg(stream)?, up.rows_arg(stream)?, out.rows_arg_mut(stream)?);
-    // SAFETY: all matrices have one shape, with dense rows aligned to a pack.
-    unsafe { stream.launch(&program, c"swiglu", grid, &[&extent, &gate, &up, &out, &rounds_activation]) }
-}
-
-pub fn backward(stream: &Arc<Stream>, inputs: &[Tensor; 3], grads: Grads) -> Result<()> {
-    let (program, grid, extent) = plan(&inputs[0]);
-    let grads = match grads {
-        Grads::Separate(grads) => grads,
-        Grads::Packed(both) => halves(&both)?.map(Some),
+pub fn run(stream: &Arc<Stream>, pass: &Pass) -> Result<()> {
+    let ([rows, width], (first, second), options) = (pass.shape, pass.input.parts(), pass.options);
+    let (program, pack) = plan(&pass.input, options, first.dtype(), width);
+    let [to_gate, to_up, out] =
+        pass.outputs.each_ref().map(|output| Tensor::optional_rows_arg_mut(output.as_ref(), stream));
+    let (gate, to_gate) = (first.rows_arg(stream)?, to_gate?);
+    let second_half = |(address, pitch)| {
+        (if address == 0 { 0 } else { address + (width * first.dtype().size()) as u64 }, pitch)
     };
-    let [gate, up, upstream] = inputs.each_ref().map(|input| input.rows_arg(stream));
-    let [grad_gate, grad_up] =
-        grads.each_ref().map(|grad| Tensor::optional_rows_arg_mut(grad.as_ref(), stream));
-    // SAFETY: all matrices have one shape, with dense rows aligned to a pack.
-    unsafe {
-        stream.launch(
-            &program,
-            c"swiglu_backward",
-            grid,
-            &[&extent, &gate?, &up?, &upstream?, &grad_gate?, &grad_up?],
-        )
-    }
+    let (up, to_up) = match pass.input {
+        Input::Packed(_) => (second_half(gate), second_half(to_gate)),
+        _ => (Tensor::optional_rows_arg(second, stream)?, to_up?),
+    };
+    let upstream = Tensor::optional_rows_arg(pass.upstream.as_ref(), stream)?;
+    let matrices = ([rows * width / pack, width / pack], [gate, up, upstream, to_gate, to_up, out?]);
+    let limit = options.limit.unwrap_or(f32::INFINITY);
+    let formula = (
+        options.coefficients(),
+        [options.gate_multiplier, options.down_multiplier, limit, options.up_offset],
+    );
+    let entry = if pass.upstream.is_some() { c"swiglu_backward" } else { c"swiglu" };
+    let grid = Grid::early((rows * width / pack).div_ceil(THREADS), THREADS);
+    // SAFETY: every matrix has these rows, dense and aligned to a pack.
+    unsafe { stream.launch(&program, entry, grid, &[&matrices, &formula]) }
 }

@@ -1,117 +1,186 @@
-//! SwiGLU: `silu(gate) * up`. Backward recomputes the activation from the saved inputs.
+//! Gated activations: SwiGLU, GeGLU and their scaled and clamped forms. Backward recomputes the activation from
+//! the saved inputs.
 
 mod cpu;
 mod cuda;
+mod options;
 pub mod reference;
 
 #[doc(hidden)]
 pub use cuda::programs as cuda_programs;
+pub use options::{Activation, Options};
 
 use backfuse_elementwise::as_matrix;
-use backfuse_tensor::{Backend, Context, Result, SavedTensor, Tensor};
+use backfuse_tensor::{Backend, Context, Dims, Result, SavedTensor, Tensor, dims};
 
 const OP: &str = "swiglu";
 
+/// Where the gate and `up` are.
+#[derive(Clone, Copy, Debug)]
+pub enum Input<T> {
+    /// In two tensors of one shape. Each step is rounded, as in transformers.
+    Separate(T, T),
+    /// In the halves of the last axis, gate first. Only the result is rounded, as in Megatron.
+    Packed(T),
+    /// At the even and the odd places of the last axis. Only the result is rounded.
+    Interleaved(T),
+}
+
+impl<T> Input<T> {
+    /// The same arrangement of other things.
+    pub fn with<U>(&self, [first, second]: [U; 2]) -> Input<U> {
+        match self {
+            Input::Separate(..) => Input::Separate(first, second),
+            Input::Packed(_) => Input::Packed(first),
+            Input::Interleaved(_) => Input::Interleaved(first),
+        }
+    }
+
+    /// The first tensor, and the second if there is one.
+    pub fn parts(&self) -> (&T, Option<&T>) {
+        match self {
+            Input::Separate(gate, up) => (gate, Some(up)),
+            Input::Packed(both) | Input::Interleaved(both) => (both, None),
+        }
+    }
+
+    fn as_ref(&self) -> Input<&T> {
+        let (first, second) = self.parts();
+        self.with([first, second.unwrap_or(first)])
+    }
+
+    fn try_map<U>(&self, convert: impl Fn(&T) -> Result<U>) -> Result<Input<U>> {
+        Ok(match self {
+            Input::Separate(gate, up) => Input::Separate(convert(gate)?, convert(up)?),
+            Input::Packed(both) => Input::Packed(convert(both)?),
+            Input::Interleaved(both) => Input::Interleaved(convert(both)?),
+        })
+    }
+}
+
 /// What [`backward`] needs.
 pub struct Saved {
-    gate: SavedTensor,
-    up: SavedTensor,
+    input: Input<SavedTensor>,
+    options: Options,
     needs: [bool; 2],
 }
 
-/// What [`backward_packed`] needs.
-pub struct SavedPacked(SavedTensor);
-
-/// `silu(gate) * up`, where the activation is rounded before the product, as in transformers.
-/// `needs` says which gradients are wanted.
-pub fn forward(ctx: &Context, gate: &Tensor, up: &Tensor, needs: [bool; 2]) -> Result<(Tensor, Saved)> {
-    let check = ctx.begin(OP, gate);
-    check.float("gate", gate)?;
-    check.like("up", up, gate)?;
-    Ok((activate(ctx, [gate, up], true)?, Saved { gate: gate.save(), up: up.save(), needs }))
-}
-
-/// As [`forward`] for `[.., 2 * width]` with the gate first, rounded only once, as in Megatron.
-pub fn forward_packed(ctx: &Context, packed: &Tensor) -> Result<(Tensor, SavedPacked)> {
-    let check = ctx.begin(OP, packed);
-    check.float("packed", packed)?;
-    check.require(
-        check.last_axis("packed", packed)?.1.is_multiple_of(2),
-        "packed",
-        packed,
-        "an even width",
-    )?;
-    Ok((activate(ctx, halves(packed)?.each_ref(), false)?, SavedPacked(packed.save())))
+/// `activation(gate) * up`. `needs` says which of the input's tensors want a gradient.
+pub fn forward(
+    ctx: &Context,
+    input: Input<&Tensor>,
+    options: Options,
+    needs: [bool; 2],
+) -> Result<(Tensor, Saved)> {
+    let (&first, second) = input.parts();
+    let check = ctx.begin(OP, first);
+    if let Some(up) = second {
+        check.float("gate", first)?;
+        check.like("up", up, first)?;
+    } else {
+        check.float("packed", first)?;
+        check.require(
+            check.last_axis("packed", first)?.1.is_multiple_of(2),
+            "packed",
+            first,
+            "an even width",
+        )?;
+    }
+    options.check(&check)?;
+    let (_, out) = run(ctx, input, options, None, [false, false, true])?;
+    let (input, needs) = (input.try_map(|part| Ok(part.save()))?, [needs[0], needs[1] && second.is_some()]);
+    Ok((out.expect("it was asked for"), Saved { input, options, needs }))
 }
 
 impl Saved {
     /// Fails if [`backward`] would refuse.
     pub fn check(&self) -> Result<()> {
-        self.gate.check(OP).and(self.up.check(OP))
+        self.input.try_map(|part| part.check(OP)).map(drop)
+    }
+
+    /// Forward's result again.
+    pub fn output(&self, ctx: &Context) -> Result<Tensor> {
+        let input = self.input.try_map(|part| part.get(ctx, OP))?;
+        forward(ctx, input.as_ref(), self.options, [false; 2]).map(|(out, _)| out)
     }
 }
 
-impl SavedPacked {
-    /// Fails if [`backward_packed`] would refuse.
-    pub fn check(&self) -> Result<()> {
-        self.0.check(OP)
-    }
-}
-
-/// The gradients of `gate` and `up` that [`forward`] was told are wanted.
+/// The gradients of the input's tensors that [`forward`] was told are wanted.
 pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<[Option<Tensor>; 2]> {
-    let (gate, up) = (saved.gate.get(ctx, OP)?, saved.up.get(ctx, OP)?);
-    let grads = [ctx.empty_like_if(saved.needs[0], &gate)?, ctx.empty_like_if(saved.needs[1], &up)?];
-    differentiate(ctx, [&gate, &up], upstream, Grads::Separate(grads.clone()))?;
-    Ok(grads)
+    differentiate(ctx, saved, upstream, false).map(|(grads, _)| grads)
 }
 
-/// The gradient of the packed input.
-pub fn backward_packed(ctx: &Context, saved: &SavedPacked, upstream: &Tensor) -> Result<Tensor> {
-    let packed = saved.0.get(ctx, OP)?;
-    let grad = ctx.empty_like(&packed)?;
-    differentiate(ctx, halves(&packed)?.each_ref(), upstream, Grads::Packed(grad.clone()))?;
-    Ok(grad)
+/// As [`backward`], and in the same pass forward's result again, bit for bit. The next layer then need not save it.
+pub fn backward_with_output(
+    ctx: &Context,
+    saved: &Saved,
+    upstream: &Tensor,
+) -> Result<([Option<Tensor>; 2], Tensor)> {
+    differentiate(ctx, saved, upstream, true).map(|(grads, out)| (grads, out.expect("it was asked for")))
 }
 
-/// Where the gradients go.
-enum Grads {
-    Separate([Option<Tensor>; 2]),
-    Packed(Tensor),
+/// The gradients, and forward's result.
+type Results = ([Option<Tensor>; 2], Option<Tensor>);
+
+fn differentiate(ctx: &Context, saved: &Saved, upstream: &Tensor, with_output: bool) -> Result<Results> {
+    let (check, input) =
+        (ctx.begin("swiglu_backward", upstream), saved.input.try_map(|part| part.get(ctx, OP))?);
+    let (input, first) = (input.as_ref(), input.parts().0);
+    check.shape("upstream", upstream, &output_shape(input))?;
+    check.dtype("upstream", upstream, first.dtype())?;
+    run(ctx, input, saved.options, Some(upstream), [saved.needs[0], saved.needs[1], with_output])
 }
 
-fn halves(packed: &Tensor) -> Result<[Tensor; 2]> {
-    let axis = packed.rank() - 1;
-    let width = packed.shape()[axis] / 2;
-    Ok([packed.narrow(axis, 0, width)?, packed.narrow(axis, width, width)?])
-}
-
-fn activate(ctx: &Context, [gate, up]: [&Tensor; 2], rounds_activation: bool) -> Result<Tensor> {
-    let (out, pack) = (ctx.empty_like(gate)?, ctx.pack_len(gate));
-    let [gate, up, rows] =
-        [as_matrix(ctx, gate, pack)?, as_matrix(ctx, up, pack)?, as_matrix(ctx, &out, pack)?];
-    match ctx.backend() {
-        _ if out.numel() == 0 => {}
-        Backend::Cpu => cpu::forward(&gate, &up, &rows, rounds_activation)?,
-        Backend::Cuda(stream) => cuda::forward(stream, &gate, &up, &rows, rounds_activation)?,
+fn output_shape(input: Input<&Tensor>) -> Dims {
+    let (first, second) = input.parts();
+    let mut shape = dims(first.shape());
+    if second.is_none() {
+        shape[first.rank() - 1] /= 2;
     }
-    Ok(out)
+    shape
 }
 
-fn differentiate(ctx: &Context, [gate, up]: [&Tensor; 2], upstream: &Tensor, grads: Grads) -> Result<()> {
-    let check = ctx.begin("swiglu_backward", upstream);
-    check.like("upstream", upstream, gate)?;
-    let matrix = |tensor: &Tensor| as_matrix(ctx, tensor, ctx.pack_len(gate));
-    let inputs = [matrix(gate)?, matrix(up)?, matrix(upstream)?];
-    let grads = match grads {
-        Grads::Separate([gate, up]) => {
-            Grads::Separate([gate.as_ref().map(matrix).transpose()?, up.as_ref().map(matrix).transpose()?])
-        }
-        Grads::Packed(both) => Grads::Packed(matrix(&both)?),
+/// One launch, forward or backward. Every tensor is a matrix with dense rows, aligned to `pack`.
+struct Pass {
+    input: Input<Tensor>,
+    upstream: Option<Tensor>,
+    /// The gradients of the input's tensors, and the result.
+    outputs: [Option<Tensor>; 3],
+    /// Of the result.
+    shape: [usize; 2],
+    options: Options,
+}
+
+fn run(
+    ctx: &Context,
+    input: Input<&Tensor>,
+    options: Options,
+    upstream: Option<&Tensor>,
+    wanted: [bool; 3],
+) -> Result<Results> {
+    let (first, shape) = (*input.parts().0, output_shape(input));
+    let grads = [ctx.empty_like_if(wanted[0], first)?, ctx.empty_like_if(wanted[1], first)?];
+    let out = wanted[2].then(|| ctx.empty(&shape, first.dtype())).transpose()?;
+    if first.numel() == 0 {
+        return Ok((grads, out));
+    }
+    let subject = upstream.or(out.as_ref()).expect("forward has a result");
+    let matrix = |tensor: &Tensor, like: &Tensor| as_matrix(ctx, tensor, ctx.pack_len(like));
+    let optional = |tensor: Option<&Tensor>| tensor.map(|tensor| matrix(tensor, subject)).transpose();
+    let (width, pack_like) = (
+        shape.last().map_or(1, |&width| width),
+        if matches!(input, Input::Interleaved(_)) { first } else { subject },
+    );
+    let pass = Pass {
+        input: input.try_map(|part| matrix(part, pack_like))?,
+        upstream: optional(upstream)?,
+        outputs: [optional(grads[0].as_ref())?, optional(grads[1].as_ref())?, optional(out.as_ref())?],
+        shape: [subject.numel() / width, width],
+        options,
     };
     match ctx.backend() {
-        _ if gate.numel() == 0 => Ok(()),
-        Backend::Cpu => cpu::backward(&inputs, &grads),
-        Backend::Cuda(stream) => cuda::backward(stream, &inputs, grads),
+        Backend::Cpu => cpu::run(&pass)?,
+        Backend::Cuda(stream) => cuda::run(stream, &pass)?,
     }
+    Ok((grads, out))
 }

@@ -93,6 +93,11 @@ impl Tensor {
         Ok((self.address_mut(stream)?, self.strides()[0]))
     }
 
+    /// As [`Tensor::rows_arg`], or null for an input that is not given.
+    pub fn optional_rows_arg(tensor: Option<&Tensor>, stream: &Arc<Stream>) -> Result<(u64, usize)> {
+        tensor.map_or(Ok((0, 0)), |tensor| tensor.rows_arg(stream))
+    }
+
     /// As [`Tensor::rows_arg_mut`], or null for an output that nobody wants.
     pub fn optional_rows_arg_mut(tensor: Option<&Tensor>, stream: &Arc<Stream>) -> Result<(u64, usize)> {
         tensor.map_or(Ok((0, 0)), |tensor| tensor.rows_arg_mut(stream))
@@ -168,6 +173,7 @@ impl Reader<'_> {
     #[inline(always)]
     pub fn index(&self, offset: usize) -> i64 {
         match self.0.dtype() {
+            DType::I16 => bytemuck::cast_slice::<_, i16>(self.bytes())[offset].into(),
             DType::I32 => bytemuck::cast_slice::<_, i32>(self.bytes())[offset].into(),
             _ => bytemuck::cast_slice(self.bytes())[offset],
         }

@@ -42,9 +42,9 @@ impl Check {
         self.require(tensor.dtype().is_float(), argument, tensor, "f32, bf16 or f16")
     }
 
-    /// Requires an integer tensor on the context's device.
+    /// Requires an i32 or i64 tensor on the context's device.
     pub fn indices(&self, argument: &'static str, tensor: &Tensor) -> Result<()> {
-        self.require(!tensor.dtype().is_float(), argument, tensor, "i32 or i64")
+        self.require(matches!(tensor.dtype(), DType::I32 | DType::I64), argument, tensor, "i32 or i64")
     }
 
     /// Requires a tensor of `dtype` on the context's device.

@@ -77,6 +77,7 @@ impl Tensor {
             DType::F32 => bytes::<f32>(self),
             DType::Bf16 => bytes::<bf16>(self),
             DType::F16 => bytes::<f16>(self),
+            DType::I16 => bytes::<i16>(self),
             DType::I32 => bytes::<i32>(self),
             DType::I64 => bytes::<i64>(self),
         }

@@ -11,9 +11,10 @@ pub mod reference;
 mod rows;
 mod tokens;
 
+pub use backfuse_elementwise::Reduction;
 pub use from_softmax::backward_from_softmax;
 pub use logits::{Saved, backward, forward};
-pub use options::{Extras, Options, Reduction, Returns};
+pub use options::{Extras, Options, Returns};
 
 use backfuse_cuda::{Program, Specs};
 use backfuse_tensor::DType;

@@ -98,6 +98,7 @@ fn describe(
         let flat = if flat.shares_storage(logits) { cast(ctx, &flat, flat.dtype())? } else { flat };
         flat.view(&[target.numel() / classes, classes])?
     } else {
+        check.indices("target", target)?;
         check.shape("target", target, &token_shape)?;
         contiguous(ctx, target)?
     };

@@ -1,24 +1,14 @@
+use backfuse_elementwise::Reduction;
 use backfuse_shard::Sharding;
 use backfuse_tensor::{Check, DType, Result, Scalar, Tensor};
-
-/// How the tokens' losses are combined.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Reduction {
-    /// Their sum over the number of kept tokens, or over the weights of those tokens' classes; 0 if that is 0.
-    #[default]
-    Mean,
-    /// Their sum.
-    Sum,
-    /// Not at all: one loss a token.
-    None,
-}
 
 /// The options of cross entropy.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// Tokens with this target have loss 0 and no gradient. The default is -100.
     pub ignore_index: i64,
-    /// How the tokens' losses are combined.
+    /// How the tokens' losses are combined. A mean divides by the number of kept tokens, or by the weights of
+    /// their classes, and is 0 if that is 0.
     pub reduction: Reduction,
     /// A weight for each class, in any float dtype. It gets no gradient.
     pub weight: Option<Tensor>,

@@ -8,7 +8,7 @@ use crate::{
     case::{all, part, rounded, shared},
 };
 
-const FORMULAS: [Formula; 22] = {
+const FORMULAS: [Formula; 23] = {
     use Formula::*;
     [
         Add,
@@ -32,6 +32,7 @@ const FORMULAS: [Formula; 22] = {
         SumAxes(1),
         Broadcast,
         Views,
+        Realize,
         Concat,
     ]
 };
@@ -108,6 +109,7 @@ enum Formula {
     Broadcast,
     /// Axes reversed, flattened, and every second element taken.
     Views,
+    Realize,
 }
 
 #[derive(Clone, Debug)]
@@ -206,6 +208,7 @@ impl Case for Elementwise {
                 concat(&[x, x], x.shape().len() - 1)
             }
             Formula::Cast(dtype) => x.cast(dtype),
+            Formula::Realize => x.realize(),
             Formula::Sum => x.sum(),
             Formula::Mean => x.mean(),
             Formula::Broadcast => x.broadcast_to(&self.joint_shape())?.contiguous(),
@@ -222,7 +225,7 @@ impl Case for Elementwise {
         let count = Real::exact(inputs[0].len() as f64);
         let (mut values, mut terms): (_, Vec<_>) =
             (Vec::new(), inputs.iter().map(|input| vec![Vec::new(); input.len()]).collect());
-        let (summed, sigmoid) = (self.summed_axes(), |x: Real| one / (one + (-x).exp()));
+        let (summed, sigmoid) = (self.summed_axes(), Real::sigmoid);
         let sums_shape = Vec::from_iter(
             self.shapes[0]
                 .iter()
@@ -276,7 +279,7 @@ impl Case for Elementwise {
             }
             Formula::Mean => rounded([values.into_iter().sum::<Real>() / count], self.dtype),
             Formula::Cast(dtype) => rounded(values, dtype),
-            Formula::Broadcast | Formula::Views | Formula::Concat => values,
+            Formula::Broadcast | Formula::Views | Formula::Realize | Formula::Concat => values,
             _ => rounded(values, self.dtype),
         };
         let total = |terms: Vec<Vec<Real>>| rounded(terms.into_iter().map(Real::sum_in_order), self.dtype);

@@ -3,10 +3,14 @@
 mod adamw;
 mod elementwise;
 mod embed;
+mod grouped;
+mod l1;
 mod loss;
 mod matmul;
+mod moe;
 mod norm;
 mod rope;
+mod round;
 mod sdpa;
 mod swiglu;
 
@@ -16,7 +20,7 @@ use proptest::{prelude::*, sample::select};
 use crate::Op;
 
 /// Every op.
-pub static OPS: [Op; 17] = [
+pub static OPS: [Op; 34] = [
     loss::logits::PLAIN,
     loss::logits::UNREDUCED,
     loss::logits::OPTIONS,
@@ -26,13 +30,30 @@ pub static OPS: [Op; 17] = [
     loss::linear::HALF_IGNORED,
     loss::linear::LOG_PROBS,
     loss::sharded::OP,
-    norm::OP,
-    rope::OP,
-    swiglu::OP,
+    norm::RMS,
+    norm::ADD,
+    norm::GATED,
+    norm::LAYER,
+    rope::PLAIN,
+    rope::INTERLEAVED,
+    rope::PARTIAL,
+    rope::VISION,
+    rope::NORMED,
+    swiglu::PLAIN,
+    swiglu::GEGLU,
+    swiglu::CLAMPED,
+    swiglu::LINEAR,
     sdpa::OP,
-    embed::OP,
+    embed::EMBEDDING,
+    embed::GRADIENT,
+    embed::FREQUENT,
     matmul::OP,
+    grouped::OP,
+    moe::ROUTE,
+    moe::DISPATCH,
     elementwise::OP,
+    l1::OP,
+    round::OP,
     adamw::OP,
 ];
 

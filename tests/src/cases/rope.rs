@@ -1,62 +1,111 @@
-use backfuse::{DType, Device, Result, RopeTables, Var, ops::rope::reference, rope};
+use backfuse::{
+    DType, Device, NormOptions, Pairing, Result, RopeOptions, RopeTables, Var,
+    ops::{
+        norm::reference::{self as norm, Formula, Kind, Row},
+        rope::reference,
+    },
+    rms_norm_rope, rope_with,
+};
 use backfuse_core::Real;
-use proptest::prelude::*;
+use proptest::{prelude::*, sample::select, strategy::BoxedStrategy};
 
 use super::{same_or_f32, size, width};
 use crate::{
     Benchmark, Case, Expected, Fill, Op, Operand, Window,
-    case::{all, part, row, shared},
+    case::{all, column_sums, part, row, shared},
 };
 
-pub const OP: Op = Op {
-    name: "rope",
-    cases: |dtype| {
-        let shapes = [
-            [1, 1, 1, 1, 2],
-            [2, 17, 9, 3, 64],
-            [2, 130, 5, 2, 128],
-            [3, 1, 4, 2, 72],
-            [1, 5, 2, 7, 6],
-            [2, 0, 2, 1, 8],
-        ];
-        let base = Rope::plain([2, 9, 4, 2, 64], dtype);
-        let tables = [Rope { table: DType::F32, ..base }, Rope { per_sample: true, ..base }];
-        all(shapes.map(|shape| Rope::plain(shape, dtype)).into_iter().chain(tables))
+/// What each op changes of a plain case.
+const VARIANTS: [fn(Rope) -> Rope; 5] = [
+    |plain| plain,
+    |plain| Rope { pairing: Pairing::Interleaved, ..plain },
+    |plain| Rope { rotary: (plain.size / 8).max(1) * 2, per_sample: true, ..plain },
+    |plain| Rope {
+        axes: Axes::NoBatch,
+        batch: 1,
+        tokens: plain.batch * plain.tokens,
+        table: DType::F32,
+        ..plain
     },
-    arbitrary: |dtype| {
-        let case =
-            move |(batch, tokens, q_heads, k_heads, half, table, per_sample): (_, _, _, _, usize, _, _)| {
-                shared(Rope {
-                    table,
-                    per_sample,
-                    ..Rope::plain([batch, tokens, q_heads, k_heads, 2 * half], dtype)
-                })
-            };
-        (size(3), size(40), size(9), size(4), width(80), same_or_f32(dtype), any::<bool>())
-            .prop_map(case)
-            .boxed()
-    },
-    large: |device| {
-        if device == Device::Cpu {
-            Vec::new()
-        } else {
-            all([Rope::plain([129, 4096, 64, 8, 128], DType::Bf16)])
-        }
-    },
-    axes: "batch x tokens x q heads x k heads x size",
+    |plain| Rope { norm: Some((NormOptions::default(), plain.dtype)), ..plain },
+];
+
+pub const PLAIN: Op = op::<0>("rope");
+pub const INTERLEAVED: Op = op::<1>("rope_interleaved");
+pub const PARTIAL: Op = Op {
     shapes: |device| {
-        if device == Device::Cpu { &[&[2, 2048, 32, 8, 128]] } else { &[&[4, 4096, 32, 8, 128]] }
+        if device == Device::Cpu { &[&[2, 2048, 16, 4, 256]] } else { &[&[8, 4096, 16, 4, 256]] }
     },
-    benchmark: |shape, dtype| {
-        let &[batch, tokens, q_heads, k_heads, size] = shape else { return None };
-        let bytes = 4 * batch * tokens * (q_heads + k_heads) * size * dtype.size();
-        Some(Benchmark {
-            case: shared(Rope::plain([batch, tokens, q_heads, k_heads, size], dtype)),
-            bytes,
-            flops: 0,
-        })
-    },
+    ..op::<2>("rope_partial")
 };
+pub const VISION: Op = Op {
+    shapes: |device| {
+        if device == Device::Cpu { &[&[1, 8192, 16, 16, 72]] } else { &[&[1, 65_536, 16, 16, 72]] }
+    },
+    ..op::<3>("rope_vision")
+};
+pub const NORMED: Op = op::<4>("norm_rope");
+
+const fn op<const VARIANT: usize>(name: &'static str) -> Op {
+    Op {
+        name,
+        cases: |dtype| {
+            let shapes = [
+                [1, 1, 1, 1, 2],
+                [2, 17, 9, 3, 64],
+                [2, 130, 5, 2, 128],
+                [3, 1, 4, 2, 72],
+                [1, 5, 2, 7, 6],
+                [1, 3, 2, 0, 1024],
+                [1, 2, 1, 1, 1022],
+                [2, 0, 2, 1, 8],
+            ];
+            let base = VARIANTS[VARIANT](Rope::plain([2, 9, 4, 2, 64], dtype));
+            let options = [
+                Rope { table: DType::F32, half_width: true, ..base },
+                Rope { per_sample: true, axes: Axes::TokensFirst, head_axis: true, ..base },
+                Rope { size: 7, rotary: 4, head_axis: true, ..base },
+                Rope {
+                    size: 88,
+                    rotary: 32,
+                    norm: base.norm.map(|_| (NormOptions::GEMMA, DType::F32)),
+                    ..base
+                },
+            ];
+            all(shapes.map(|shape| VARIANTS[VARIANT](Rope::plain(shape, dtype))).into_iter().chain(options))
+        },
+        arbitrary: |dtype| {
+            Rope::arbitrary(dtype)
+                .prop_map(|case| {
+                    let variant = VARIANTS[VARIANT](case);
+                    shared(Rope { norm: variant.norm.and(case.norm).filter(|_| VARIANT == 4), ..variant })
+                })
+                .boxed()
+        },
+        large: |device| {
+            let fits = device != Device::Cpu && matches!(VARIANT, 0 | 4);
+            all(fits.then(|| VARIANTS[VARIANT](Rope::plain([129, 4096, 64, 8, 128], DType::Bf16))))
+        },
+        axes: "batch x tokens x q heads x k heads x size",
+        shapes: |device| {
+            if device == Device::Cpu { &[&[2, 2048, 32, 8, 128]] } else { &[&[4, 4096, 32, 8, 128]] }
+        },
+        benchmark: |shape, dtype| {
+            let shape @ [batch, tokens, q_heads, k_heads, size] = shape.try_into().ok()?;
+            let case = VARIANTS[VARIANT](Rope::plain(shape, dtype));
+            let heads = (4 + usize::from(case.norm.is_some())) * (q_heads + k_heads) * size * dtype.size();
+            Some(Benchmark { case: shared(case), bytes: batch * tokens * heads, flops: 0 })
+        },
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Axes {
+    HeadsFirst,
+    TokensFirst,
+    /// Tokens first, with a batch of 1.
+    NoBatch,
+}
 
 #[derive(Clone, Copy, Debug)]
 struct Rope {
@@ -64,63 +113,168 @@ struct Rope {
     tokens: usize,
     heads: [usize; 2],
     size: usize,
+    rotary: usize,
     dtype: DType,
+    pairing: Pairing,
+    axes: Axes,
+    /// With its weights' dtype.
+    norm: Option<(NormOptions, DType)>,
     table: DType,
     per_sample: bool,
+    half_width: bool,
+    /// Whether tables that have a batch axis, where the heads do, have a head axis too.
+    head_axis: bool,
 }
 
 impl Rope {
     fn plain([batch, tokens, q_heads, k_heads, size]: [usize; 5], dtype: DType) -> Rope {
-        Rope { batch, tokens, heads: [q_heads, k_heads], size, dtype, table: dtype, per_sample: false }
+        Rope {
+            batch,
+            tokens,
+            heads: [q_heads, k_heads],
+            size,
+            rotary: size,
+            dtype,
+            pairing: Pairing::Half,
+            axes: Axes::HeadsFirst,
+            norm: None,
+            table: dtype,
+            per_sample: false,
+            half_width: false,
+            head_axis: false,
+        }
+    }
+
+    fn arbitrary(dtype: DType) -> BoxedStrategy<Rope> {
+        let shape = (size(3), size(40), size(9), size(4), width(80), prop_oneof![Just(0), width(40)]);
+        let forms = (
+            select(&[Axes::HeadsFirst, Axes::TokensFirst][..]),
+            select(&[Pairing::Half, Pairing::Interleaved][..]),
+        );
+        let norm = (super::norm::options(), same_or_f32(dtype));
+        (shape, forms, norm, same_or_f32(dtype), any::<[bool; 3]>())
+            .prop_map(
+                move |(
+                    (batch, tokens, q_heads, k_heads, pairs, rest),
+                    (axes, pairing),
+                    norm,
+                    table,
+                    flags,
+                )| {
+                    let ([per_sample, half_width, head_axis], rotary) = (flags, 2 * pairs);
+                    let plain = Rope::plain([batch, tokens, q_heads, k_heads, rotary + rest], dtype);
+                    Rope {
+                        rotary,
+                        pairing,
+                        axes,
+                        norm: Some(norm),
+                        table,
+                        per_sample,
+                        half_width,
+                        head_axis,
+                        ..plain
+                    }
+                },
+            )
+            .boxed()
+    }
+
+    /// Puts a batch, heads and tokens in this case's order.
+    fn arrange<T>(&self, [batch, heads, tokens]: [T; 3]) -> Vec<T> {
+        match self.axes {
+            Axes::HeadsFirst => vec![batch, heads, tokens],
+            Axes::TokensFirst => vec![batch, tokens, heads],
+            Axes::NoBatch => vec![tokens, heads],
+        }
+    }
+
+    /// As `arrange`, for the tables.
+    fn arrange_table<T>(&self, [batch, head, tokens]: [T; 3]) -> Vec<T> {
+        match (self.per_sample, self.head_axis) {
+            (false, _) => vec![tokens],
+            (_, false) => vec![batch, tokens],
+            _ => self.arrange([batch, head, tokens]),
+        }
+    }
+
+    fn table_width(&self) -> usize {
+        if self.half_width { self.rotary / 2 } else { self.rotary }
+    }
+
+    /// The tables' row for the head at `index`, of so many `heads` a token.
+    fn table_row(&self, index: usize, heads: usize) -> usize {
+        let token = if self.axes == Axes::HeadsFirst { index } else { index / heads } % self.tokens;
+        if self.per_sample { index / self.tokens / heads * self.tokens + token } else { token }
     }
 }
 
 impl Case for Rope {
     fn operands(&self) -> Vec<Operand> {
+        let shape = |leading: Vec<usize>, last| [leading, vec![last]].concat();
+        let heads = self.heads.map(|heads| shape(self.arrange([self.batch, heads, self.tokens]), self.size));
+        let weight = self.norm.map(|(_, dtype)| Operand::normal(&[self.size], dtype));
         // Random tables: nothing may assume that cos² + sin² is 1.
-        let table = Operand::fixed(
-            &[self.batch, self.tokens, self.size][usize::from(!self.per_sample)..],
-            self.table,
-            Fill::Normal(1.0),
-        );
-        let [q, k] =
-            self.heads.map(|heads| Operand::normal(&[self.batch, heads, self.tokens, self.size], self.dtype));
-        vec![q, k, table.clone(), table]
+        let table = shape(self.arrange_table([self.batch, 1, self.tokens]), self.table_width());
+        let table = Operand::fixed(&table, self.table, Fill::Normal(1.0));
+        let heads = heads.into_iter().map(|shape| Operand::normal(&shape, self.dtype));
+        heads.chain(weight.clone()).chain(weight).chain([table.clone(), table]).collect()
     }
 
     fn run(&self, inputs: &[Var]) -> Result<Vec<Var>> {
-        let tables = RopeTables { cos: inputs[2].value().clone(), sin: inputs[3].value().clone() };
-        rope(&inputs[0], &inputs[1], &tables).map(|(q, k)| vec![q, k])
+        let [.., cos, sin] = inputs else { unreachable!("the tables come last") };
+        let tables = RopeTables { cos: cos.value().clone(), sin: sin.value().clone() };
+        let (rotary, tokens_first) = (self.half_width.then_some(self.rotary), self.axes != Axes::HeadsFirst);
+        let options = RopeOptions { pairing: self.pairing, rotary, tokens_first };
+        match self.norm {
+            None => rope_with(&inputs[0], &inputs[1], &tables, options),
+            Some((norm, _)) => {
+                rms_norm_rope([&inputs[0], &inputs[1]], [&inputs[2], &inputs[3]], norm, &tables, options)
+            }
+        }
+        .map(|(q, k)| vec![q, k])
     }
 
     fn reference(&self, inputs: &[Vec<Real>], upstream: &[Vec<Real>]) -> Expected {
-        type Formula = fn(&[Real], &[Real], &[Real], DType) -> Vec<Real>;
-        let apply = |formula: Formula, tensors: &[Vec<Real>]| {
-            let turn = |(values, heads): (&Vec<Real>, usize)| {
-                let one = |(index, head)| {
-                    let sample = if self.per_sample { index / self.tokens / heads } else { 0 };
-                    let angles = sample * self.tokens + index % self.tokens;
-                    formula(
-                        head,
-                        row(&inputs[2], self.size, angles),
-                        row(&inputs[3], self.size, angles),
-                        self.dtype,
-                    )
-                };
-                values.chunks(self.size).enumerate().flat_map(one).collect()
-            };
-            tensors.iter().zip(self.heads).map(turn).collect()
-        };
-        Expected { outputs: apply(reference::forward, inputs), grads: apply(reference::backward, upstream) }
+        let (mut outputs, mut grads) = (vec![Vec::new(); 2], vec![Vec::new(); inputs.len() - 2]);
+        for which in 0..2 {
+            for (index, (x, dy)) in
+                inputs[which].chunks(self.size).zip(upstream[which].chunks(self.size)).enumerate()
+            {
+                let at = self.table_row(index, self.heads[which]);
+                let [cos, sin] = [2, 1].map(|back| {
+                    &row(&inputs[inputs.len() - back], self.table_width(), at)[..self.rotary / 2]
+                });
+                let (mut head, mut grad) =
+                    (x.to_vec(), reference::backward(dy, cos, sin, self.pairing, self.dtype));
+                if let Some((options, weights)) = self.norm {
+                    let formula = Formula::new(Kind::Rms, options, self.dtype, Some(weights));
+                    let (row, terms);
+                    row = Row { x, side: &[], weight: &inputs[2 + which] };
+                    [head, _] = norm::forward(&formula, row);
+                    [grad, terms, _] = norm::backward(&formula, row, [&grad, &[]]);
+                    grads[2 + which].extend(terms);
+                }
+                outputs[which].extend(reference::forward(&head, cos, sin, self.pairing, self.dtype));
+                grads[which].extend(grad);
+            }
+            if let Some((_, weights)) = self.norm {
+                grads[2 + which] = column_sums(&grads[2 + which], self.size, weights);
+            }
+        }
+        Expected { outputs, grads }
     }
 
     fn window(&self, at: f64) -> Option<Window> {
-        let tokens = part(self.tokens, 3, at);
-        let [q, k] = self.heads.map(|heads| vec![part(self.batch, 1, at), 0..heads, tokens.clone()]);
+        let (batch, tokens) = (part(self.batch, 1, at), part(self.tokens, 3, at));
+        let [q, k] = self.heads.map(|heads| self.arrange([batch.clone(), 0..heads, tokens.clone()]));
         let case = Box::new(Rope { batch: 1, tokens: tokens.len(), ..*self });
+        let (weights, table) = (
+            vec![Vec::new(); if self.norm.is_some() { 2 } else { 0 }],
+            self.arrange_table([batch, 0..1, tokens]),
+        );
         Some(Window {
             case,
-            inputs: vec![q.clone(), k.clone(), vec![tokens.clone()], vec![tokens]],
+            inputs: [vec![q.clone(), k.clone()], weights, vec![table; 2]].concat(),
             outputs: vec![Some(q), Some(k)],
         })
     }

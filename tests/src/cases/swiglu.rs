@@ -1,113 +1,184 @@
-use backfuse::{DType, Device, Result, Var, ops::swiglu::reference, swiglu, swiglu_packed};
+use backfuse::{
+    Activation, DType, Device, GluInput, GluOptions, Result, Var, glu, glu_linear,
+    ops::{
+        matmul::reference::{product, transpose},
+        swiglu::reference,
+    },
+};
 use backfuse_core::Real;
-use proptest::{prelude::*, sample::select};
+use proptest::{option, prelude::*, sample::select};
 
 use super::{size, width};
 use crate::{
     Benchmark, Case, Expected, Fill, Op, Operand, Window,
-    case::{all, part, row, shared},
+    case::{all, part, rounded, shared},
 };
 
-pub const OP: Op = Op {
-    name: "swiglu",
-    cases: |dtype| {
-        let shapes = [(1, 1), (7, 33), (5, 66), (130, 1536), (2, 70_001), (0, 8), (3, 0)];
-        let both = |(rows, width)| {
-            [false, true].map(|packed| Swiglu { packed, ..Swiglu::plain(rows, width, dtype) })
-        };
-        all(shapes
-            .into_iter()
-            .flat_map(both)
-            .chain([Swiglu { fill: Fill::Normal(40.0), ..Swiglu::plain(9, 64, dtype) }]))
-    },
-    arbitrary: |dtype| {
-        let case = move |(rows, width, packed, std)| {
-            shared(Swiglu { packed, fill: Fill::Normal(std), ..Swiglu::plain(rows, width, dtype) })
-        };
-        (size(60), width(700), any::<bool>(), select(&[1.0f32, 8.0][..])).prop_map(case).boxed()
-    },
+const INPUTS: [GluInput<()>; 3] =
+    [GluInput::Separate((), ()), GluInput::Packed(()), GluInput::Interleaved(())];
+
+const FALCON: GluOptions = GluOptions { gate_multiplier: 0.37, down_multiplier: 1.7, ..GluOptions::SWIGLU };
+
+/// Each op's usual form.
+const VARIANTS: [(GluInput<()>, GluOptions); 3] =
+    [(INPUTS[0], GluOptions::SWIGLU), (INPUTS[0], GluOptions::GEGLU), (INPUTS[2], GluOptions::GPT_OSS)];
+
+pub const PLAIN: Op = Op {
     large: |device| {
         // On the CPU, gradients as well would take 26 GB.
         let on_cpu = device == Device::Cpu;
-        let base = Swiglu {
-            frozen: on_cpu,
-            ..Swiglu::plain(if on_cpu { 58_256 } else { 116_512 }, 36_864, DType::Bf16)
+        let base =
+            Glu { frozen: on_cpu, ..Glu::new(0, if on_cpu { 58_256 } else { 116_512 }, 36_864, DType::Bf16) };
+        let joined = |input| Glu { input, width: base.width / 2, frozen: false, ..base };
+        all([Glu { fill: Fill::Constant(1.0), ..base }, base, joined(INPUTS[1]), joined(INPUTS[2])])
+    },
+    ..op::<0>("swiglu")
+};
+pub const GEGLU: Op = op::<1>("geglu");
+pub const CLAMPED: Op = op::<2>("swiglu_clamped");
+
+pub const LINEAR: Op = Op {
+    name: "glu_linear",
+    cases: |dtype| {
+        let case = |(variant, rows, width, outputs)| Glu {
+            outputs: Some(outputs),
+            ..Glu::new(variant, rows, width, dtype)
         };
-        all([
-            Swiglu { fill: Fill::Constant(1.0), ..base },
-            base,
-            Swiglu { packed: true, width: base.width / 2, frozen: false, ..base },
-        ])
+        all([(0, 9, 40, 16), (1, 33, 7, 5), (2, 20, 64, 24), (0, 0, 8, 8)].map(case))
     },
-    axes: "rows x width",
-    shapes: |device| if device == Device::Cpu { &[&[2048, 11_008]] } else { &[&[16_384, 14_336]] },
-    benchmark: |shape, dtype| {
-        let &[rows, width] = shape else { return None };
-        Some(Benchmark {
-            case: shared(Swiglu::plain(rows, width, dtype)),
-            bytes: 8 * rows * width * dtype.size(),
-            flops: 0,
-        })
+    arbitrary: |dtype| {
+        let case = move |(variant, rows, width, outputs)| {
+            shared(Glu { outputs: Some(outputs), ..Glu::new(variant, rows, width, dtype) })
+        };
+        (0..VARIANTS.len(), size(30), width(64), size(30)).prop_map(case).boxed()
     },
+    ..Op::SMALL
 };
 
+const fn op<const VARIANT: usize>(name: &'static str) -> Op {
+    Op {
+        name,
+        cases: |dtype| {
+            let shapes = [(1, 1), (7, 33), (5, 66), (130, 1536), (2, 70_001), (0, 8), (3, 0)];
+            let inputs =
+                |(rows, width)| INPUTS.map(|input| Glu { input, ..Glu::new(VARIANT, rows, width, dtype) });
+            let base = Glu { fill: Fill::Normal(12.0), ..Glu::new(VARIANT, 9, 64, dtype) };
+            let options = [
+                base.options,
+                [FALCON, GluOptions { activation: Activation::GeluTanh, ..FALCON }, GluOptions::DEEPSEEK_V4]
+                    [VARIANT],
+            ];
+            all(shapes.into_iter().flat_map(inputs).chain(options.map(|options| Glu { options, ..base })))
+        },
+        arbitrary: |dtype| {
+            let changes = (select(&[1.0f32, 0.5][..]), select(&[1.0f32, 1.7][..]), option::of(Just(3.0)));
+            let case = move |(rows, width, input, std, changes): (_, _, _, _, Option<(_, _, _)>)| {
+                let base = Glu { input, fill: Fill::Normal(std), ..Glu::new(VARIANT, rows, width, dtype) };
+                let change = |(gate_multiplier, down_multiplier, limit)| GluOptions {
+                    gate_multiplier,
+                    down_multiplier,
+                    limit,
+                    ..base.options
+                };
+                shared(Glu { options: changes.map_or(base.options, change), ..base })
+            };
+            (size(30), width(300), select(&INPUTS[..]), select(&[1.0f32, 8.0][..]), option::of(changes))
+                .prop_map(case)
+                .boxed()
+        },
+        axes: "rows x width",
+        shapes: |device| if device == Device::Cpu { &[&[2048, 11_008]] } else { &[&[16_384, 14_336]] },
+        benchmark: |shape, dtype| {
+            let &[rows, width] = shape else { return None };
+            Some(Benchmark {
+                case: shared(Glu::new(VARIANT, rows, width, dtype)),
+                bytes: 8 * rows * width * dtype.size(),
+                flops: 0,
+            })
+        },
+        ..Op::SMALL
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
-struct Swiglu {
+struct Glu {
     rows: usize,
     width: usize,
     dtype: DType,
-    packed: bool,
+    input: GluInput<()>,
+    options: GluOptions,
+    /// Of a linear layer that follows.
+    outputs: Option<usize>,
     fill: Fill,
     frozen: bool,
 }
 
-impl Swiglu {
-    fn plain(rows: usize, width: usize, dtype: DType) -> Swiglu {
-        Swiglu { rows, width, dtype, packed: false, fill: Fill::Normal(1.0), frozen: false }
+impl Glu {
+    fn new(variant: usize, rows: usize, width: usize, dtype: DType) -> Glu {
+        let (input, options) = VARIANTS[variant];
+        Glu { rows, width, dtype, input, options, outputs: None, fill: Fill::Normal(1.0), frozen: false }
+    }
+
+    fn parts(&self) -> usize {
+        1 + usize::from(self.input.parts().1.is_some())
+    }
+
+    /// The operand and the position of the gate and of `up`, for the result's element `at`.
+    fn sources(&self, at: usize) -> [(usize, usize); 2] {
+        let first_half = at + at / self.width * self.width;
+        match self.input {
+            GluInput::Separate(..) => [(0, at), (1, at)],
+            GluInput::Packed(()) => [(0, first_half), (0, first_half + self.width)],
+            GluInput::Interleaved(()) => [(0, 2 * at), (0, 2 * at + 1)],
+        }
     }
 }
 
-impl Case for Swiglu {
+impl Case for Glu {
     fn operands(&self) -> Vec<Operand> {
-        let (width, count) = if self.packed { (2 * self.width, 1) } else { (self.width, 2) };
-        vec![
-            Operand {
-                differentiable: !self.frozen,
-                ..Operand::fixed(&[self.rows, width], self.dtype, self.fill)
-            };
-            count
-        ]
+        let part = Operand::fixed(&[self.rows, 2 * self.width / self.parts()], self.dtype, self.fill);
+        let mut operands = vec![Operand { differentiable: !self.frozen, ..part }; self.parts()];
+        operands.extend(self.outputs.map(|outputs| Operand::normal(&[outputs, self.width], self.dtype)));
+        operands
     }
 
     fn run(&self, inputs: &[Var]) -> Result<Vec<Var>> {
-        Ok(vec![if self.packed { swiglu_packed(&inputs[0])? } else { swiglu(&inputs[0], &inputs[1])? }])
+        let input = self.input.with([&inputs[0], &inputs[self.parts() - 1]]);
+        Ok(vec![
+            inputs
+                .get(self.parts())
+                .map_or_else(|| glu(input, self.options), |weight| glu_linear(input, weight, self.options))?,
+        ])
     }
 
     fn reference(&self, inputs: &[Vec<Real>], upstream: &[Vec<Real>]) -> Expected {
-        let mut expected = Expected { outputs: vec![Vec::new()], grads: vec![Vec::new(); inputs.len()] };
-        for index in 0..self.rows {
-            let (gate, up) = match self.packed {
-                true => row(&inputs[0], 2 * self.width, index).split_at(self.width),
-                false => (row(&inputs[0], self.width, index), row(&inputs[1], self.width, index)),
-            };
-            let (cols, upstream) = (0..self.width, row(&upstream[0], self.width, index));
-            expected.outputs[0].extend(
-                cols.clone().map(|col| reference::forward(gate[col], up[col], self.packed, self.dtype)),
-            );
-            for which in 0..2 {
-                let grads = cols
-                    .clone()
-                    .map(|col| reference::backward(gate[col], up[col], upstream[col], self.dtype)[which]);
-                expected.grads[which % inputs.len()].extend(grads);
-            }
+        let (Glu { rows, width, dtype, options, .. }, separate) = (*self, self.parts() == 2);
+        let members = |at| self.sources(at).map(|(input, position)| inputs[input][position]);
+        let forward = |[gate, up]: [Real; 2]| reference::forward(gate, up, options, separate, dtype);
+        let mut out = Vec::from_iter((0..rows * width).map(members).map(forward));
+        let (mut grads, mut upstream) = (inputs.to_vec(), upstream[0].clone());
+        if let Some(outputs) = self.outputs {
+            let weight = &inputs[self.parts()];
+            let grad_weight = product(&transpose(&upstream, [rows, outputs]), &out, [outputs, rows, width]);
+            grads[self.parts()] = rounded(grad_weight, dtype);
+            out = rounded(product(&out, &transpose(weight, [outputs, width]), [rows, width, outputs]), dtype);
+            upstream = rounded(product(&upstream, weight, [rows, outputs, width]), dtype);
         }
-        expected
+        for (at, &upstream) in upstream.iter().enumerate() {
+            let [gate, up] = members(at);
+            let own = reference::backward(gate, up, upstream, options, separate, dtype);
+            self.sources(at)
+                .into_iter()
+                .zip(own)
+                .for_each(|((input, position), grad)| grads[input][position] = grad);
+        }
+        Expected { outputs: vec![out], grads }
     }
 
     fn window(&self, at: f64) -> Option<Window> {
         let rows = part(self.rows, 3, at);
-        Some(Window {
-            case: Box::new(Swiglu { rows: rows.len(), ..*self }),
+        self.outputs.is_none().then(|| Window {
+            case: Box::new(Glu { rows: rows.len(), ..*self }),
             inputs: vec![vec![rows.clone()]; 2],
             outputs: vec![Some(vec![rows])],
         })

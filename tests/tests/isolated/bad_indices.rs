@@ -29,7 +29,7 @@ fn an_id_out_of_range_adds_nothing() {
             let (ids, error) =
                 (on.ids(&[0, 1, value]), |op| Err(Error::Index { op, row: 2, value, limit: 4 }));
             assert_eq!(embedding(&table, &ids).and_then(|_| ctx.synchronize()), error("embedding"));
-            let added = embed_grad_add(&ctx, table.value(), &ids, rows.value());
+            let added = embed_grad_add(&ctx, table.value(), &ids, rows.value(), Default::default());
             assert_eq!(added.and_then(|()| ctx.synchronize()), error("embed_grad_add"));
             assert_all(table.value(), 1.0);
         }

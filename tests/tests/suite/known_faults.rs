@@ -377,7 +377,7 @@ fn repeated_ids_are_summed_in_f32() {
     on_every_device(|on| {
         let (main_grad, ids, ones) =
             (on.full(&[9, 4], 1.0, DType::F32), on.ids(&[7; 1000]), on.full(&[1000, 4], 1.0, DType::Bf16));
-        embed_grad_add(&Context::current(on.0)?, main_grad.value(), &ids, ones.value())?;
+        embed_grad_add(&Context::current(on.0)?, main_grad.value(), &ids, ones.value(), Default::default())?;
         assert_close(main_grad.value(), &[[1.0; 28].as_slice(), &[1001.0; 4], &[1.0; 4]].concat());
 
         let table = on.full(&[9, 4], 0.0, DType::Bf16).trainable()?;

@@ -40,12 +40,23 @@ fn results(trial: &Trial, device: Device) -> Result<Vec<Vec<u8>>> {
         .collect()
 }
 
-const SHAPES: [(&str, &[usize]); 10] = [
+const SHAPES: [(&str, &[usize]); 21] = [
     ("xent", &[301, 12_007]),
     ("xent_options", &[1603, 40_001]),
     ("xent_soft", &[1603, 20_001]),
     ("linear_xent", &[700, 8, 50_257]),
     ("norm", &[2100, 1601]),
+    ("add_norm", &[2100, 1601]),
+    ("gated_norm", &[26_000, 128]),
+    ("layer_norm", &[90, 40_008]),
+    ("norm_rope", &[2, 700, 9, 3, 192]),
+    ("rope_interleaved", &[2, 700, 9, 3, 192]),
+    ("swiglu_clamped", &[1100, 3001]),
+    ("embed_frequent", &[6000, 500, 256]),
+    ("grouped_matmul", &[40, 9000, 136, 520]),
+    ("route", &[3000, 128, 8]),
+    ("dispatch", &[900, 16, 4, 1001]),
+    ("l1_loss", &[1100, 3001]),
     ("rope", &[2, 700, 9, 3, 192]),
     ("swiglu", &[1100, 3001]),
     ("sdpa", &[2, 4, 2, 300, 64]),

@@ -1,5 +1,6 @@
 use backfuse_elementwise::{
-    Function, add, cast, div, div_as, exp, minimum, minimum_slope, mul, mul_as, scale, sub, sum_to,
+    Function, add, cast, div, div_as, exp, minimum, minimum_slope, mul, mul_as, round_to_integers, scale,
+    sub, sum_to,
 };
 use backfuse_tensor::{Context, DType, Dims, Result, SavedTensor, Tensor, dims};
 
@@ -157,6 +158,12 @@ impl Var {
             |ctx, x| convert(ctx, x, dtype),
             move |ctx, upstream| convert(ctx, upstream, original),
         )
+    }
+
+    /// The nearest integers, ties to even, as i16, i32 or i64. They have no gradient. A NaN, or a number that
+    /// `dtype` cannot hold, is an error.
+    pub fn round_to_integers(&self, dtype: DType) -> Result<Tensor> {
+        round_to_integers(&Context::current(self.device())?, self.value(), dtype)
     }
 
     /// Records an op that is linear in its one input, so that its backward needs nothing saved.

@@ -23,14 +23,16 @@ impl Var {
 
     /// `self [.., in] · weight [out, in]ᵀ`: a linear layer without a bias.
     pub fn linear(&self, weight: &Var) -> Result<Var> {
-        match weight.shape() {
-            [_, inputs] if self.shape().last() == Some(inputs) => self.matmul(&weight.transpose(0, 1)?),
-            shape => Err(Error::shape(
-                "linear",
-                "weight",
-                shape,
-                format_args!("[out, in] for an input of shape {:?}", self.shape()),
-            )),
+        check_linear("linear", self.shape(), weight.shape())?;
+        self.matmul(&weight.transpose(0, 1)?)
+    }
+}
+
+pub(super) fn check_linear(op: &'static str, input: &[usize], weight: &[usize]) -> Result<()> {
+    match weight {
+        [_, inputs] if input.last() == Some(inputs) => Ok(()),
+        _ => {
+            Err(Error::shape(op, "weight", weight, format_args!("[out, in] for an input of shape {input:?}")))
         }
     }
 }

@@ -1,20 +1,48 @@
-use backfuse_rope::{Saved, Tables, backward, forward};
+use backfuse_norm::Options as NormOptions;
+use backfuse_rope::{HeadNorm, Options, Saved, Tables, backward, forward};
 use backfuse_tensor::Result;
 
-use crate::{Gradient, Var, apply_many};
+use crate::{Var, apply_many};
 
 super::saved_state!(Saved);
 
 /// Rotates `q` and `k`, both `[batch, heads, tokens, size]` with any numbers of heads, by half rotation.
 pub fn rope(q: &Var, k: &Var, tables: &Tables) -> Result<(Var, Var)> {
+    rope_with(q, k, tables, Options::default())
+}
+
+/// [`rope`] with options.
+pub fn rope_with(q: &Var, k: &Var, tables: &Tables, options: Options) -> Result<(Var, Var)> {
+    let absent = q.detach();
+    rotate("rope", [q, k, &absent, &absent], None, tables, options)
+}
+
+/// An RMSNorm of each head of q and k, each with its weight `[size]`, and then [`rope_with`], in one pass.
+pub fn rms_norm_rope(
+    [q, k]: [&Var; 2],
+    [q_weight, k_weight]: [&Var; 2],
+    norm: NormOptions,
+    tables: &Tables,
+    options: Options,
+) -> Result<(Var, Var)> {
+    rotate("rms_norm_rope", [q, k, q_weight, k_weight], Some(norm), tables, options)
+}
+
+fn rotate(
+    op: &'static str,
+    inputs: [&Var; 4],
+    norm: Option<NormOptions>,
+    tables: &Tables,
+    options: Options,
+) -> Result<(Var, Var)> {
     let rotated = apply_many(
-        "rope",
-        [q, k],
-        |ctx, [q, k], _| forward(ctx, q, k, tables),
-        |ctx, saved, [q, k], needs| {
-            let grads = backward(ctx, saved, [q.filter(|_| needs[0]), k.filter(|_| needs[1])])?;
-            Ok(grads.map(|grad| Some(grad.map_or(Gradient::Zero, Gradient::Dense))))
+        op,
+        inputs,
+        |ctx, [q, k, q_weight, k_weight], needs| {
+            let norm = norm.map(|options| HeadNorm { weights: [q_weight, k_weight], options });
+            forward(ctx, [q, k], norm, tables, options, needs)
         },
+        |ctx, saved, upstream, _| backward(ctx, saved, upstream).map(super::or_zero),
     )?;
     Ok(rotated.into())
 }

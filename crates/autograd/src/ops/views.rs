@@ -1,4 +1,4 @@
-use backfuse_elementwise::{accumulate, contiguous, reshape, sum_to};
+use backfuse_elementwise::{accumulate, contiguous, realize, reshape, sum_to};
 use backfuse_tensor::{Dims, Result, dims};
 
 use crate::{Gradient, Var};
@@ -17,6 +17,11 @@ impl Var {
     /// The same values in row-major order with no gaps.
     pub fn contiguous(&self) -> Result<Var> {
         self.linear_map("contiguous", contiguous, |_, upstream| Ok(upstream.clone()))
+    }
+
+    /// The same values in a dense buffer of their own, on the same device.
+    pub fn realize(&self) -> Result<Var> {
+        self.linear_map("realize", realize, |_, upstream| Ok(upstream.clone()))
     }
 
     /// Swaps two axes.

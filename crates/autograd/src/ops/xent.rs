@@ -4,7 +4,7 @@ use backfuse_xent::{
     linear::{self, Chunking, Inputs, LogProbOptions},
 };
 
-use crate::{Gradient, Var, apply, apply_many};
+use crate::{Var, apply, apply_many};
 
 super::saved_state!(Saved);
 super::saved_state!(linear::Saved);
@@ -114,8 +114,7 @@ impl Head<'_> {
             },
             move |ctx, saved, upstream, _| {
                 let upstream = [upstream[0], upstream.get(1).copied().flatten()];
-                let grads = linear::backward(ctx, saved, upstream, weight.main_grad().as_ref())?;
-                Ok(grads.map(|grad| Some(grad.map_or(Gradient::Zero, Gradient::Dense))))
+                linear::backward(ctx, saved, upstream, weight.main_grad().as_ref()).map(super::or_zero)
             },
         )
     }

@@ -19,6 +19,12 @@ impl<S: Simd> Wide<S> {
         (self * LOG2_E).exp2()
     }
 
+    /// `1 / (1 + exp(-x))` of each lane.
+    #[inline(always)]
+    pub fn sigmoid(self) -> Self {
+        all(1.0) / ((self * -LOG2_E).exp2() + 1.0)
+    }
+
     /// The natural logarithm of each lane.
     #[inline(always)]
     pub fn ln(self) -> Self {

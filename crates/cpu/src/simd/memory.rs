@@ -39,7 +39,7 @@ pub struct Block<S: Simd> {
     pub start: usize,
     /// The number of positions.
     pub len: usize,
-    vectors: Vectors<S>,
+    pub(super) vectors: Vectors<S>,
 }
 
 impl<S: Simd> Clone for Block<S> {
@@ -91,6 +91,12 @@ impl<S: Simd> Vectors<S> {
         if out.dtype() == DType::F32 { bytes / 4 } else { bytes / 2 }
     }
 
+    /// The same, with [`Block::emit`] going through the cache: for a result that is read again at once.
+    #[inline(always)]
+    pub fn cached(self) -> Self {
+        Vectors { streaming: false, ..self }
+    }
+
     /// The whole block at `start`.
     #[inline(always)]
     pub fn block(self, start: usize) -> Block<S> {
@@ -140,6 +146,12 @@ impl<S: Simd> Vectors<S> {
 }
 
 impl<S: Simd> Block<S> {
+    /// As many positions, `distance` further on.
+    #[inline(always)]
+    pub fn moved(self, distance: usize) -> Self {
+        Block { start: self.start + distance, ..self }
+    }
+
     /// This block of `row`, with 0 in the spare lanes.
     #[inline(always)]
     pub fn load<'a>(self, row: impl Into<Floats<'a>>) -> Wide<S> {

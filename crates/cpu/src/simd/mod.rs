@@ -6,6 +6,7 @@
 mod functions;
 mod level;
 mod memory;
+mod pairs;
 mod wide;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod x86;

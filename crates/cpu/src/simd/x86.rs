@@ -81,14 +81,21 @@ pub fn interleave_halves<S: Simd>(halves: Vector<S, u8>) -> Vector<S, f32> {
 #[inline(always)]
 pub fn zip<S: Simd>(a: Vector<S, f32>, b: Vector<S, f32>) -> [Vector<S, f32>; 2] {
     let low: [u32; 16] = std::array::from_fn(|lane| (lane / 2 + lane % 2 * 16) as u32);
-    let high = low.map(|lane| lane + 8);
+    [pick(a, b, low), pick(a, b, low.map(|lane| lane + 8))]
+}
+
+/// The even lanes of `a` and then `b`, and their odd lanes.
+#[inline(always)]
+pub fn unzip<S: Simd>(a: Vector<S, f32>, b: Vector<S, f32>) -> [Vector<S, f32>; 2] {
+    let even: [u32; 16] = std::array::from_fn(|lane| 2 * lane as u32);
+    [pick(a, b, even), pick(a, b, even.map(|lane| lane + 1))]
+}
+
+/// Lanes of `a`, numbered from 0, and of `b`, numbered from 16.
+#[inline(always)]
+fn pick<S: Simd>(a: Vector<S, f32>, b: Vector<S, f32>, lanes: [u32; 16]) -> Vector<S, f32> {
     // SAFETY: AVX-512 is present.
-    unsafe {
-        [
-            cast(_mm512_permutex2var_ps(cast(a), cast(low), cast(b))),
-            cast(_mm512_permutex2var_ps(cast(a), cast(high), cast(b))),
-        ]
-    }
+    cast(unsafe { _mm512_permutex2var_ps(cast(a), cast(lanes), cast(b)) })
 }
 
 /// Reads fewer than 64 bytes.

@@ -25,7 +25,8 @@ pub fn programs(dtype: DType) -> Vec<Program> {
     use Formula::*;
     let formulas = [Constant, Copy, Scale, Log, LogSigmoid, Add, Minimum, TanhBackward];
     let mixed = formulas.map(|formula| program(formula, [dtype, DType::F32, dtype], pack_len(dtype, 0), 2));
-    [&mixed[..], &[dtype, DType::I32, DType::I64].map(|dtype| program(Copy, [dtype; 3], 1, 8))].concat()
+    [&mixed[..], &[dtype, DType::I16, DType::I32, DType::I64].map(|dtype| program(Copy, [dtype; 3], 1, 8))]
+        .concat()
 }
 
 pub(super) fn run(stream: &Arc<Stream>, map: &Map<'_>, out: &Tensor, walk: &Walk<3>) -> Result<()> {
@@ -44,10 +45,12 @@ pub(super) fn run(stream: &Arc<Stream>, map: &Map<'_>, out: &Tensor, walk: &Walk
     let pack = if dtypes[0].is_float() && (0..3).all(allows_packs) { widest } else { 1 };
     let packs = walk.count() / run * run.div_ceil(pack);
 
-    let mut blocks = packs.div_ceil(THREADS);
-    if matches!(map.when, When::IfFaulted | When::UnlessOne) {
-        blocks = blocks.min(stream.gpu().specs().processors * SKIPPABLE_BLOCKS_PER_PROCESSOR);
-    }
+    let most_blocks = match map.when {
+        When::IfFaulted => stream.gpu().specs().processors,
+        When::UnlessOne => stream.gpu().specs().processors * SKIPPABLE_BLOCKS_PER_PROCESSOR,
+        _ => usize::MAX,
+    };
+    let blocks = packs.div_ceil(THREADS).min(most_blocks);
     let axes: [_; 8] = std::array::from_fn(|axis| walk.axes().get(axis).copied().unwrap_or_default());
     let program = program(map.formula, dtypes, pack, walk.axes().len());
     let ([out, a, b], fault) = (addresses, stream.fault_site("elementwise"));
@@ -56,7 +59,7 @@ pub(super) fn run(stream: &Arc<Stream>, map: &Map<'_>, out: &Tensor, walk: &Walk
         stream.launch(
             &program,
             c"map",
-            Grid::new(blocks, THREADS),
+            Grid::early(blocks, THREADS),
             &[
                 &out,
                 &a,

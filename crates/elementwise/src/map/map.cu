@@ -58,6 +58,7 @@ DEVICE void apply(O* out, const X* a, const Y* b, const i64 (&steps)[3], float2 
 KERNEL(THREADS)
 map(Out* out, const A* a, const B* b, Axes axes, i64 packs, float first_constant, float second_constant, int when,
     FaultSite fault) {
+    await_earlier_kernels();
     if (when == UNLESS_ONE ? widen(*b) == 1.f : when != ALWAYS && fault.raised() != (when == IF_FAULTED)) return;
     const float2 constants = {first_constant, second_constant};
     const auto& steps = axes.at[0].strides;

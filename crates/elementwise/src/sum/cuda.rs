@@ -34,7 +34,7 @@ pub(super) fn run(stream: &Arc<Stream>, pass: Pass, input: &Tensor, sums: &Tenso
         stream.launch(
             &program(input.dtype(), sums.dtype()),
             entry,
-            Grid::new(blocks, THREADS),
+            Grid::early(blocks, THREADS),
             &[&from, &to, &pass],
         )
     }

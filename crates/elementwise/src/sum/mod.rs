@@ -7,6 +7,18 @@ use backfuse_tensor::{Backend, Check, Context, DType, Dims, Result, Tensor, broa
 
 use crate::{contiguous, fill};
 
+/// How a loss combines its terms.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Reduction {
+    /// Their mean.
+    #[default]
+    Mean,
+    /// Their sum.
+    Sum,
+    /// Not at all.
+    None,
+}
+
 /// One pass: a contiguous `[outer, len, inner]` becomes `[outer, parts, inner]`, where each part sums
 /// `chunk` positions of the middle axis.
 #[derive(Clone, Copy)]
@@ -47,7 +59,7 @@ pub fn sum_to(ctx: &Context, input: &Tensor, shape: &[usize], dtype: DType) -> R
     reduce(ctx, ctx.begin("sum", input), input, shape, dtype, false, 1.0)
 }
 
-fn reduce(
+pub(crate) fn reduce(
     ctx: &Context,
     check: Check,
     input: &Tensor,

@@ -20,6 +20,7 @@ DEVICE float sum_terms(const T* input, const Pass& pass, i64 part, int first, in
 }
 
 template <int TEAM> DEVICE void sum_runs(const T* input, Out* sums, const Pass& pass) {
+    await_earlier_kernels();
     const i64 part = thread_index() / TEAM;
     if (part >= pass.outer * pass.parts) return;
     const float total = reduce_team<TEAM>(sum_terms(input, pass, part, threadIdx.x % TEAM, TEAM), 0.f, Add());
@@ -33,6 +34,7 @@ KERNEL(THREADS) sum_long_runs(const T* input, Out* sums, Pass pass) { sum_runs<T
 // A block takes 32 columns, and each of its 32 warps every 32nd row.
 KERNEL(THREADS) sum_columns(const T* input, Out* sums, Pass pass) {
     __shared__ float totals[32][33];
+    await_earlier_kernels();
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     i64 part = blockIdx.x;
     const i64 col = split_off(part, (pass.inner + 31) / 32) * 32;

@@ -4,16 +4,16 @@
 
 use std::{f32::consts::LOG2_E, sync::Arc};
 
-use backfuse_cuda::{Arg, Grid, Program, Source, Specs, Stream, pack_len};
+use backfuse_cuda::{Arg, Grid, MATRIX_UNITS, Program, Source, Specs, Stream, pack_len};
 use backfuse_tensor::{Context, DType, Result, Tensor};
 
 use crate::{BackwardPass, Problem};
 
 const TILES: (&str, &str) = ("tiles.cuh", include_str!("tiles.cuh"));
 const KERNELS: (&str, &str) = ("sdpa.cu", include_str!("sdpa.cu"));
-static WITH_FMA: Source = Source(&[TILES, ("fma.cuh", include_str!("fma.cuh")), KERNELS]);
-static WITH_MMA: Source = Source(&[TILES, ("mma.cuh", include_str!("mma.cuh")), KERNELS]);
-static WITH_WGMMA: Source = Source(&[TILES, ("wgmma.cuh", include_str!("wgmma.cuh")), KERNELS]);
+static WITH_FMA: Source = Source(&[MATRIX_UNITS, TILES, ("fma.cuh", include_str!("fma.cuh")), KERNELS]);
+static WITH_MMA: Source = Source(&[MATRIX_UNITS, TILES, ("mma.cuh", include_str!("mma.cuh")), KERNELS]);
+static WITH_WGMMA: Source = Source(&[MATRIX_UNITS, TILES, ("wgmma.cuh", include_str!("wgmma.cuh")), KERNELS]);
 
 /// Blocks are ordered so that those running together stream about this much, which stays in the L2 cache.
 const SECTION_BYTES: usize = 16 << 20;
@@ -80,8 +80,7 @@ impl Plan {
         );
         let inputs = [q.heads_arg(stream)?, k.heads_arg(stream)?, v.heads_arg(stream)?];
         let sizes = ([heads, key_heads, queries, keys, size, units, tiles, section], reach as i64);
-        let grid =
-            Grid { blocks: units * tiles, threads: plan.warps * 32, shared_memory: plan.shared_memory };
+        let grid = Grid { shared_memory: plan.shared_memory, ..Grid::new(units * tiles, plan.warps * 32) };
         // SAFETY: sizes and strides are the tensors' own, and their rows are aligned as `ALIGNED` says.
         unsafe {
             stream.launch(&plan.program, entry, grid, &[&((inputs, sizes), [scale, scale * LOG2_E]), tensors])

@@ -16,7 +16,6 @@ extern __shared__ __align__(1024) char shared_memory[];
 
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warp_row() { return threadIdx.x / 32 * 16; }
-DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // 16 rows × WIDTH columns across a warp, in the layout of the matrix units' accumulators.
 template <int WIDTH> struct Fragment {
@@ -31,14 +30,6 @@ template <int WIDTH> struct Fragment {
 };
 
 DEVICE int thread_row(int half) { return warp_row() + lane() / 4 + half * 8; }
-
-// Copies `bytes` (all of them or none) and fills the rest of WIDTH with zeros.
-template <int WIDTH> DEVICE void copy_async(void* to, const void* from, int bytes) {
-    if constexpr (WIDTH == 16)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes));
-    else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes));
-}
 
 // Waits for every thread's copies, and for every thread to be done with the tiles before them.
 DEVICE void await_copies() {

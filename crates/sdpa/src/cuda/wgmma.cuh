@@ -5,15 +5,6 @@ static_assert(COLS == 64 && WARPS % 4 == 0);
 constexpr int LOCKSTEP_ROWS = 64;
 using Weights = RoundedWeights;
 
-// The matrix at `first + offset`: groups of 8 rows lie 1024 bytes apart, with 128-byte swizzle.
-DEVICE u64 describe(const char* first, int offset) {
-    constexpr u64 GROUPS = 1024 >> 4, SWIZZLE_128 = 1;
-    return SWIZZLE_128 << 62 | GROUPS << 32 |
-           u32(GROUPS << 16) + ((shared_address(first) & 0x3ffff) >> 4) + (offset >> 4);
-}
-
-#define EIGHT(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3]), \
-                  "+f"(sums[at + 4]), "+f"(sums[at + 5]), "+f"(sums[at + 6]), "+f"(sums[at + 7])
 // %32 says whether to add to the sums; the operands follow it.
 #define WGMMA_OF(TYPE, OPERANDS, ...) \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %32, 0;" \
@@ -24,13 +15,6 @@ DEVICE u64 describe(const char* first, int offset) {
 #define WGMMA(...) \
     if constexpr (SAME<T, bf16>) WGMMA_OF("bf16", __VA_ARGS__); \
     else WGMMA_OF("f16", __VA_ARGS__)
-
-// Keeps the compiler from moving a use of the registers across an asynchronous product.
-template <int WIDTH> DEVICE void pin(Fragment<WIDTH>& fragment) {
-    UNROLL for (float& value : fragment.values) asm volatile("" : "+f"(value)::"memory");
-}
-
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 DEVICE void score(Fragment<COLS>& sums, Tile<ROWS> resident, Tile<COLS> streamed) {
     const char* rows = resident.first + threadIdx.x / 128 * 64 * 128;
@@ -43,7 +27,7 @@ DEVICE void score(Fragment<COLS>& sums, Tile<ROWS> resident, Tile<COLS> streamed
 }
 
 DEVICE void add_weighted(Fragment<SIZE>& all_sums, const Weights& weights, Tile<COLS> streamed) {
-    pin(all_sums);
+    pin(all_sums.values);
     begin_products();
     UNROLL for (int step = 0; step < COLS / 16; step++) {
         const u32* left = &weights.words[step * 4];
@@ -58,6 +42,7 @@ DEVICE void add_weighted(Fragment<SIZE>& all_sums, const Weights& weights, Tile<
 }
 
 template <class... Fragments> DEVICE void await(Fragments&... fragments) {
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    (pin(fragments), ...);
+    end_products();
+    await_products<0>();
+    (pin(fragments.values), ...);
 }

@@ -220,7 +220,7 @@ impl Layer<'_> {
         {
             Some(listed) => (
                 Tokens::Listed(listed.clone()),
-                backfuse_embed_grad_add::forward(ctx, &self.hidden, &listed)?.0,
+                backfuse_embed_grad_add::forward(ctx, &self.hidden, &listed, Default::default())?.0,
             ),
             None => (Tokens::From(rows.start), self.hidden.narrow(0, rows.start, rows.len())?),
         };

@@ -67,7 +67,7 @@ impl Gradients {
             (Some(all), Tokens::Listed(listed)) => {
                 let rows = ctx.empty_like(&chunk.hidden)?;
                 product(&chunk.logits, &layer.weight, &rows, Epilogue::None)?;
-                embed_grad_add(ctx, all, listed, &rows)?;
+                embed_grad_add(ctx, all, listed, &rows, Default::default())?;
             }
             (None, _) => {}
         }

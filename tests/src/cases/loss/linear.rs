@@ -223,8 +223,11 @@ impl Case for Linear {
             Operand::normal(&[self.classes], self.dtype).filled(Fill::Normal(0.5)),
         ];
         let targets = self.loss.targets(&[self.tokens], self.classes);
-        let targets =
-            if self.spare_kept.is_some() { targets.filled(Fill::HalfIgnored(self.classes)) } else { targets };
+        let targets = if self.spare_kept.is_some() {
+            targets.filled(Fill::HalfOne(self.classes, -100))
+        } else {
+            targets
+        };
         layer
             .into_iter()
             .take(self.differentiable_inputs())

@@ -103,6 +103,7 @@ pub fn run(
     let formula = ([criterion.divisors[0].arg(stream)?, criterion.divisors[1].arg(stream)?], numbers);
     let (grid, fault) = (
         Grid {
+            early: false,
             blocks: clusters * plan.cluster,
             threads: plan.threads,
             shared_memory: plan.staged.iter().sum(),

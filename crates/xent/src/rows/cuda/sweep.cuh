@@ -106,7 +106,7 @@ template <class E, int OFFSET> struct Slots {
     // Starts copying; the slots can be read after `await_slots`.
     static DEVICE void fetch(const E* row, const Span& span) {
         EACH_PACK(i, span) UNROLL for (int piece = 0; piece < BYTES / PIECE; piece++) {
-            const u32 to = __cvta_generic_to_shared(slot(i, piece));
+            const u32 to = shared_address(slot(i, piece));
             const char* from = (const char*)(row + span.first + i * STRIDE) + piece * PIECE;
             if constexpr (PIECE == 16)
                 asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");

@@ -1,0 +1,229 @@
+// 16-bit types on Hopper. Clusters stay for the whole product and draw tiles from a counter. In each block, one
+// thread orders copies of 64 × 64 panels, and two warpgroups each multiply 64 rows by 256 columns. The blocks of a
+// cluster split a tile, and each copies a part of the operand that they share to all of them.
+//
+// An operand whose rows are grouped is mapped as [first row, 64 rows, columns]. A panel of fewer rows is asked for
+// from a negative row, so it gets zeros and then those rows, and never another group's.
+
+constexpr int CLUSTER = CLUSTER_ROWS * CLUSTER_COLS, PANEL_BYTES = 64 * 128, CONSUMER_WARPS = 8;
+static_assert(TILE_ROWS == 128 * CLUSTER_ROWS && TILE_COLS == 256 * CLUSTER_COLS && THREADS == 32 * (CONSUMER_WARPS + 2));
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+struct Shared {
+    struct Stage { char left[2][PANEL_BYTES], right[4][PANEL_BYTES]; } stages[STAGES];
+    // Two buffers of 16 × 64 results for each warp.
+    char results[CONSUMER_WARPS][2][16 * 128];
+    Job job;
+    Barrier filled[STAGES], emptied[STAGES], job_posted, job_taken;
+};
+
+extern __shared__ __align__(1024) char shared_memory[];
+
+DEVICE Shared& shared() { return *(Shared*)shared_memory; }
+
+DEVICE int block_rank() { return blockIdx.x % CLUSTER; }
+
+// The stage that is next, and the parity of its phase.
+struct Cursor {
+    int stage = 0, parity = 0;
+    DEVICE void advance() {
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+};
+
+// This block's part of a tile.
+struct Part {
+    Job job;
+    int2 corner;
+    int steps;
+
+    // Each consumer warp and the copying thread take every job; one thread of each `signals` that it has.
+    DEVICE bool take(const Problem& problem, int round, bool signals) {
+        shared().job_posted.wait(round % 2);
+        job = shared().job;
+        __syncwarp(threadIdx.x < 32 * CONSUMER_WARPS ? ALL_LANES : 1);
+        if (job.group < 0) return false;
+        if (signals) shared().job_taken.arrive_in(0);
+        corner = problem.corner(job);
+        corner.y += block_rank() / CLUSTER_ROWS * 256;
+        // With no depth, one step of zeros clears the sums.
+        steps = max((problem.depth(job) + 63) / 64, 1);
+        return true;
+    }
+
+    // Blocks take rows in turn, so that they share a short tile evenly.
+    DEVICE int top(int warpgroup) const { return corner.x + (warpgroup * CLUSTER_ROWS + block_rank() % CLUSTER_ROWS) * 64; }
+};
+
+DEVICE int missing_rows(int rows) { return 64 - min(max(rows, 0), 64); }
+
+DEVICE void schedule(const Problem& problem) {
+    for (int round = 0;; round++) {
+        shared().job_taken.wait(round % 2 ^ 1);
+        const int clusters = gridDim.x / CLUSTER, first = blockIdx.x / CLUSTER;
+        const Job job = problem.job(round == 0 ? first : DYNAMIC ? clusters + atomicAdd(problem.index, 1) : first + round * clusters);
+        UNROLL for (int block = 0; block < CLUSTER; block++) {
+            shared().job_posted.expect_in(block, sizeof(Job));
+            shared().job_posted.send(block, &shared().job, make_uint4(job.group, job.tile, job.begin, job.end));
+        }
+        if (job.group < 0) return;
+    }
+}
+
+// To the same place in each of the SHARERS blocks in `mask`.
+template <int SHARERS> DEVICE void copy_panel(char* to, const TensorMap& map, int3 at, Barrier& filled, u16 mask) {
+#define COPY(MULTICAST, MASK) \
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" MULTICAST \
+                 " [%0], [%1, {%2, %3, %4}], [%5]" MASK ";" \
+                 ::"r"(shared_address(to)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&filled)), "h"(mask) \
+                 : "memory")
+    if constexpr (SHARERS > 1) COPY(".multicast::cluster", ", %6");
+    else COPY("", "");
+#undef COPY
+}
+
+DEVICE void produce(const Problem& problem, const TensorMap& left, const TensorMap& right) {
+    const int down = block_rank() % CLUSTER_ROWS, across = block_rank() / CLUSTER_ROWS;
+    const u16 same_rows = (CLUSTER_COLS == 1 ? 1 : 1 + (1 << CLUSTER_ROWS)) << down;
+    const u16 same_cols = ((1 << CLUSTER_ROWS) - 1) << (across * CLUSTER_ROWS);
+    Cursor cursor;
+    Part part;
+    for (int round = 0; part.take(problem, round, true); round++) {
+        const Job& job = part.job;
+        const auto grouped = [&](int col, int row) { return make_int3(col, -missing_rows(job.end - job.begin - row), job.begin + row); };
+        for (int depth = 0; depth < part.steps * 64; depth += 64, cursor.advance()) {
+            auto& stage = shared().stages[cursor.stage];
+            Barrier& filled = shared().filled[cursor.stage];
+            shared().emptied[cursor.stage].wait(cursor.parity ^ 1);
+            filled.expect(sizeof(stage));
+            UNROLL for (int i = 0; i < 2; i += CLUSTER_COLS) {
+                const int top = part.top(i + across);
+                // Rows after the last group are left out, so that they give zeros whatever they hold.
+                const int3 at = FORM == DEPTH ? grouped(top, depth) : job.group < problem.groups ? grouped(depth, top) : make_int3(0, -64, 0);
+                copy_panel<CLUSTER_COLS>(stage.left[i + across], left, at, filled, same_rows);
+            }
+            UNROLL for (int i = 0; i < 4; i += CLUSTER_ROWS) {
+                const int col = part.corner.y + (i + down) * 64;
+                const int3 at = FORM == DEPTH ? grouped(col, depth) : FORM == ROWS ? make_int3(col, depth, job.group) : make_int3(depth, col, job.group);
+                copy_panel<CLUSTER_ROWS>(stage.right[i + down], right, at, filled, same_cols);
+            }
+        }
+    }
+}
+
+// sums[64 × 256] = left[64 × 16] · right[16 × 256], plus the sums so far if it `adds`.
+template <bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED> DEVICE void multiply_wide(float (&sums)[128], u64 left, u64 right, int adds) {
+#define THIRTY_TWO(at) EIGHT(at), EIGHT(at + 8), EIGHT(at + 16), EIGHT(at + 24)
+#define MULTIPLY(TYPE) \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %130, 0;" \
+                 "wgmma.mma_async.sync.aligned.m64n256k16.f32." TYPE "." TYPE \
+                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15," \
+                 " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31," \
+                 " %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47," \
+                 " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63," \
+                 " %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79," \
+                 " %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95," \
+                 " %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111," \
+                 " %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}," \
+                 " %128, %129, adds, 1, 1, %131, %132; }" \
+                 : THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64), THIRTY_TWO(96) \
+                 : "l"(left), "l"(right), "r"(adds), "n"(int(LEFT_TRANSPOSED)), "n"(int(RIGHT_TRANSPOSED)))
+    if constexpr (SAME<T, bf16>) MULTIPLY("bf16");
+    else MULTIPLY("f16");
+#undef MULTIPLY
+}
+
+// Writes the warp's 16 rows, from `row` of its group's part of the result, through the copy engine.
+DEVICE void store_panels(const TensorMap& out, const Part& part, int row, const float (&sums)[128]) {
+    const int lane = threadIdx.x % 32;
+    UNROLL for (int panel = 0; panel < 4; panel++) {
+        const u32 buffer = shared_address(shared().results[threadIdx.x / 32][panel % 2]);
+        if (lane == 0) asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
+        __syncwarp();
+        UNROLL for (int square = 0; square < 4; square++) {
+            const auto pair = [&](int i) { return narrow_pair<T>(sums[panel * 32 + square * 8 + i], sums[panel * 32 + square * 8 + i + 1]); };
+            const u32 to = buffer + lane % 16 * 128 + ((square * 2 + lane / 16) ^ lane % 8) * 16;
+            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pair(0)),
+                         "r"(pair(2)), "r"(pair(4)), "r"(pair(6))
+                         : "memory");
+        }
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        __syncwarp();
+        if (lane == 0)
+            asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
+                         ::"l"(&out), "r"(part.corner.y + panel * 64), "r"(FORM == DEPTH ? row : part.job.begin + row),
+                         "r"(FORM == DEPTH ? part.job.group : 0), "r"(buffer)
+                         : "memory");
+    }
+}
+
+DEVICE void consume(const Problem& problem, const TensorMap& out) {
+    constexpr bool LEFT_TRANSPOSED = FORM == DEPTH, RIGHT_TRANSPOSED = FORM != ROWS_TRANSPOSED;
+    // Through a shuffle, so that the compiler knows it to be the same across the warp.
+    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+    const auto release = [&](int stage) {
+        if (lane < CLUSTER) shared().emptied[stage].arrive_in(lane);
+    };
+    float sums[128];
+    Cursor cursor;
+    Part part;
+    for (int round = 0; part.take(problem, round, lane == 0); round++) {
+        const int top = part.top(warp / 4), rows = problem.out_rows(part.job) - top;
+        if (rows <= 0) {
+            for (int step = 0; step < part.steps; step++, cursor.advance()) {
+                shared().filled[cursor.stage].wait(cursor.parity);
+                release(cursor.stage);
+            }
+            continue;
+        }
+        int previous = 0;
+        for (int step = 0; step < part.steps; step++, previous = cursor.stage, cursor.advance()) {
+            const auto& stage = shared().stages[cursor.stage];
+            shared().filled[cursor.stage].wait(cursor.parity);
+            begin_products();
+            UNROLL for (int i = 0; i < 4; i++)
+                multiply_wide<LEFT_TRANSPOSED, RIGHT_TRANSPOSED>(
+                    sums, describe(stage.left[warp / 4], i * (LEFT_TRANSPOSED ? 16 * 128 : 32), PANEL_BYTES),
+                    describe(stage.right[0], i * (RIGHT_TRANSPOSED ? 16 * 128 : 32), PANEL_BYTES), i > 0 || step > 0);
+            end_products();
+            await_products<1>();
+            if (step > 0) release(previous);
+        }
+        await_products<0>();
+        pin(sums);
+        release(previous);
+
+        // Negative where a short panel's zeros lie.
+        const int first = warp % 4 * 16 - (FORM == DEPTH ? 0 : missing_rows(rows));
+        if (first >= 0 && problem.cols % 8 == 0) {
+            store_panels(out, part, top + first, sums);
+        } else if (first > -16) {
+            UNROLL for (int i = 0; i < 128; i += 2) {
+                const int row = first + i / 2 % 2 * 8 + lane / 4;
+                if (row >= 0) problem.store_pair(part.job, top + row, part.corner.y + i / 4 * 8 + lane % 4 * 2, sums[i], sums[i + 1]);
+            }
+        }
+    }
+    if (lane == 0) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+KERNEL(THREADS, 1) __cluster_dims__(CLUSTER)
+grouped_matmul(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap left,
+               const __grid_constant__ TensorMap right, const __grid_constant__ TensorMap out) {
+    if (threadIdx.x == 0) {
+        for (Barrier& barrier : shared().filled) barrier.init(1);
+        for (Barrier& barrier : shared().emptied) barrier.init(CONSUMER_WARPS * CLUSTER);
+        shared().job_posted.init(1);
+        shared().job_taken.init((CONSUMER_WARPS + 1) * CLUSTER);
+    }
+    announce_barriers();
+    await_cluster();
+    await_earlier_kernels();
+    if (threadIdx.x < 32 * CONSUMER_WARPS) consume(problem, out);
+    else if (threadIdx.x == 32 * CONSUMER_WARPS) produce(problem, left, right);
+    else if (threadIdx.x == 32 * (CONSUMER_WARPS + 1) && block_rank() == 0) schedule(problem);
+    // A block's barriers must outlive the others' arrivals on them.
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}

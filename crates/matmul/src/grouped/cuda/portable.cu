@@ -1,0 +1,88 @@
+// A block for each tile, on any card: one warp's tensor-core instructions for 16-bit types, and multiply-adds for
+// f32. Each of 8 warps sums 64 × 32 of the tile.
+
+static_assert(TILE_ROWS == 128 && TILE_COLS == 128 && THREADS == 256);
+constexpr int CHUNK = 16 / sizeof(T), STEP = 4 * CHUNK;
+
+// One step of an operand, as it lies in memory. A chunk of padding spreads its rows over the banks.
+template <bool ALONG_DEPTH> struct Slab {
+    static constexpr int HEIGHT = ALONG_DEPTH ? 128 : STEP, WIDTH = ALONG_DEPTH ? STEP : 128;
+    alignas(16) T elements[HEIGHT][WIDTH + CHUNK];
+
+    DEVICE const T& at(int outer, int depth) const { return ALONG_DEPTH ? elements[outer][depth] : elements[depth][outer]; }
+
+    // `start` and `end` hold a place on the outer axis and one on the depth. Past `end` there are zeros.
+    DEVICE void fetch(Rows<const T> matrix, int2 start, int2 end) {
+        if (!ALONG_DEPTH) start = {start.y, start.x}, end = {end.y, end.x};
+        UNROLL for (int pass = 0; pass < HEIGHT * WIDTH / CHUNK / THREADS; pass++) {
+            const int chunk = pass * THREADS + threadIdx.x, row = chunk / (WIDTH / CHUNK), col = chunk % (WIDTH / CHUNK) * CHUNK;
+            const int count = start.x + row < end.x ? min(max(end.y - start.y - col, 0), CHUNK) : 0;
+            copy_async<16>(&elements[row][col], count ? matrix[start.x + row] + start.y + col : matrix.first, count * sizeof(T));
+        }
+    }
+
+    // Each eight lanes name the corner of one 8 × 8 matrix.
+    DEVICE void load(u32 (&words)[4], int outer, int depth) const {
+        const int line = threadIdx.x % 8;
+        load_matrices<!ALONG_DEPTH>(words, ALONG_DEPTH ? &at(outer + line, depth) : &at(outer, depth + line));
+    }
+};
+
+struct Stage {
+    Slab<FORM != DEPTH> left;
+    Slab<FORM == ROWS_TRANSPOSED> right;
+};
+
+extern __shared__ __align__(16) char shared_memory[];
+
+KERNEL(THREADS, 2)
+grouped_matmul(const __grid_constant__ Problem problem, Rows<const T> left, Rows<const T> right, i64 right_stride) {
+    await_earlier_kernels();
+    const Job job = problem.job(blockIdx.x);
+    if (job.group < 0) return;
+    Stage* stages = (Stage*)shared_memory;
+    const int2 corner = problem.corner(job);
+    const int depth = problem.depth(job), steps = (depth + STEP - 1) / STEP;
+    left.first = left[job.begin];
+    right.first = FORM == DEPTH ? right[job.begin] : right.first + job.group * right_stride;
+    const auto fetch = [&](int step) {
+        if (step < steps) {
+            stages[step % STAGES].left.fetch(left, {corner.x, step * STEP}, {problem.out_rows(job), depth});
+            stages[step % STAGES].right.fetch(right, {corner.y, step * STEP}, {int(problem.cols), depth});
+        }
+        asm volatile("cp.async.commit_group;" ::: "memory");
+    };
+
+    const int lane = threadIdx.x % 32, top = threadIdx.x / 128 * 64, side = threadIdx.x / 32 % 4 * 32;
+    // Four strips of 16 rows, each in the layout of the matrix units' accumulators.
+    float sums[4][16] = {};
+    const auto row_of = [&](int strip, int i) { return top + strip * 16 + i / 2 % 2 * 8 + lane / 4; };
+    const auto col_of = [&](int i) { return side + i / 4 * 8 + lane % 4 * 2 + i % 2; };
+    for (int step = 0; step < STAGES - 1; step++) fetch(step);
+    for (int step = 0; step < steps; step++) {
+        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+        __syncthreads();
+        fetch(step + STAGES - 1);
+        const Stage& stage = stages[step % STAGES];
+        if constexpr (IS_HALF<T>) {
+            UNROLL for (int at = 0; at < STEP; at += 16) {
+                u32 rows[4], cols[2][4];
+                UNROLL for (int half = 0; half < 2; half++)
+                    stage.right.load(cols[half], side + half * 16 + lane / 16 * 8, at + lane / 8 % 2 * 8);
+                UNROLL for (int strip = 0; strip < 4; strip++) {
+                    stage.left.load(rows, top + strip * 16 + lane / 8 % 2 * 8, at + lane / 16 * 8);
+                    UNROLL for (int half = 0; half < 2; half++) multiply(&sums[strip][half * 8], rows, cols[half]);
+                }
+            }
+        } else {
+#pragma unroll 2
+            for (int at = 0; at < STEP; at++)
+                UNROLL for (int strip = 0; strip < 4; strip++)
+                    UNROLL for (int i = 0; i < 16; i++)
+                        sums[strip][i] += widen(stage.left.at(row_of(strip, i), at)) * widen(stage.right.at(col_of(i), at));
+        }
+    }
+    UNROLL for (int strip = 0; strip < 4; strip++)
+        UNROLL for (int i = 0; i < 16; i += 2)
+            problem.store_pair(job, corner.x + row_of(strip, i), corner.y + col_of(i), sums[strip][i], sums[strip][i + 1]);
+}

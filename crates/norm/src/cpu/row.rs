@@ -1,0 +1,185 @@
+//! One row of a norm. Callers fix the formula's kind, so that each kind compiles to loops of its own.
+
+use backfuse_cpu::{
+    Floats, FloatsMut,
+    simd::{Block, Simd, Vectors, Wide},
+};
+
+use crate::{
+    Casting,
+    options::{Formula, Kind},
+};
+
+/// What is the same for every row.
+#[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "the names say it")]
+pub struct Normaliser<'a> {
+    pub formula: Formula,
+    pub weight: Option<Floats<'a>>,
+    pub bias: Option<Floats<'a>>,
+    /// Bytes from a row to one that is far enough ahead to be fetched in time.
+    pub ahead: usize,
+}
+
+/// One row of each of a pass's matrices. A kind without a side does not read it.
+#[expect(missing_docs, reason = "as in `Pass`")]
+pub struct Row<'a> {
+    pub x: Floats<'a>,
+    pub side: Floats<'a>,
+    pub outputs: [Option<FloatsMut<'a>>; 2],
+}
+
+impl Normaliser<'_> {
+    /// Writes the outputs.
+    #[inline(always)]
+    pub fn forward<S: Simd>(&self, vectors: Vectors<S>, row: Row<'_>) {
+        let Row { x, side, outputs: [Some(mut normed), mut summed] } = row else { return };
+        let Formula { kind, dtype, .. } = self.formula;
+        let (centre, mut squares) = (self.centre(vectors, x), vectors.splat(0.0));
+        vectors.blocks(
+            x.count(),
+            #[inline(always)]
+            |block| {
+                let mut value = self.centred(block, x, centre);
+                if kind == Kind::AddRms {
+                    block.prefetch(side, self.ahead);
+                    value = vectors.round(value + block.load(side), dtype);
+                    if let Some(summed) = &mut summed {
+                        block.emit(summed, value);
+                    }
+                }
+                if kind == Kind::GatedRms {
+                    block.prefetch(side, self.ahead);
+                }
+                squares = value.mul_add(value, squares);
+            },
+        );
+        let r = self.inverse_rms(squares.sum(), x.count());
+        vectors.output_blocks(
+            &mut normed,
+            #[inline(always)]
+            |block, normed| {
+                block.prefetch(x, self.ahead);
+                let mut value = self.centred(block, x, centre);
+                if kind == Kind::AddRms {
+                    value = vectors.round(value + block.load(side), dtype);
+                }
+                value = self.weighted(vectors, block, self.normalised(vectors, value, r));
+                if kind == Kind::GatedRms {
+                    value = value * (block.load(side) * block.load(side).sigmoid());
+                }
+                if let (Kind::Layer, Some(bias)) = (kind, self.bias) {
+                    value += block.load(bias);
+                }
+                block.emit(normed, value);
+            },
+        );
+    }
+
+    /// Writes the outputs, and adds the row's terms to the gradients of the weight and the bias.
+    #[inline(always)]
+    pub fn backward<S: Simd>(
+        &self,
+        vectors: Vectors<S>,
+        row: Row<'_>,
+        upstream: Floats<'_>,
+        [weight_sums, bias_sums]: &mut [Option<&mut [f32]>; 2],
+    ) {
+        let (Row { x, side, outputs: [mut grad_x, mut grad_gate] }, kind) = (row, self.formula.kind);
+        let (width, centre, one) = (x.count(), self.centre(vectors, x), vectors.splat(1.0));
+        let [mut squares, mut products, mut total] = [vectors.splat(0.0); 3];
+        vectors.blocks(
+            width,
+            #[inline(always)]
+            |block| {
+                block.prefetch(x, self.ahead);
+                let (x, mut m) = (self.centred(block, x, centre), block.load(upstream));
+                if kind == Kind::GatedRms {
+                    m = m * (block.load(side) * block.load(side).sigmoid());
+                }
+                m = m * self.gain(vectors, block);
+                (squares, products, total) = (x.mul_add(x, squares), m.mul_add(x, products), total + m);
+            },
+        );
+        let r = self.inverse_rms(squares.sum(), width);
+        let along_x = r * r * (products.sum() / width as f32);
+        let along_ones = if kind == Kind::Layer { total.sum() / width as f32 } else { 0.0 };
+        vectors.blocks_after(
+            grad_x.as_ref().map_or(0, |grad| vectors.unaligned_head(grad.read())),
+            width,
+            #[inline(always)]
+            |block| {
+                block.prefetch(upstream, self.ahead);
+                if matches!(kind, Kind::AddRms | Kind::GatedRms) {
+                    block.prefetch(side, self.ahead);
+                }
+                let (x, mut dy) = (self.centred(block, x, centre), block.load(upstream));
+                let normalised = self.normalised(vectors, x, r);
+                if kind == Kind::GatedRms {
+                    let (gate, open) = (block.load(side), block.load(side).sigmoid());
+                    if let Some(grad_gate) = &mut grad_gate {
+                        let slope = open * gate.mul_add(one - open, one);
+                        block.emit(grad_gate, dy * self.weighted(vectors, block, normalised) * slope);
+                    }
+                    dy = dy * (gate * open);
+                }
+                if let Some(grad_x) = &mut grad_x {
+                    let grad = (dy * self.gain(vectors, block) - along_ones - x * along_x) * r;
+                    block.emit(grad_x, if kind == Kind::AddRms { grad + block.load(side) } else { grad });
+                }
+                if let Some(sums) = weight_sums {
+                    block.keep(sums, dy.mul_add(normalised, block.load(&**sums)));
+                }
+                if let (Kind::Layer, Some(sums)) = (kind, &mut *bias_sums) {
+                    block.keep(sums, dy + block.load(&**sums));
+                }
+            },
+        );
+    }
+
+    /// LayerNorm takes a pass of its own for the mean: a sum of raw squares would lose a small variance.
+    #[inline(always)]
+    fn centre<S: Simd>(&self, vectors: Vectors<S>, x: Floats<'_>) -> f32 {
+        let mut total = vectors.splat(0.0);
+        if self.formula.kind == Kind::Layer {
+            vectors.blocks(
+                x.count(),
+                #[inline(always)]
+                |block| total += block.load(x),
+            );
+        }
+        total.sum() / x.count() as f32
+    }
+
+    /// With 0 in the spare lanes.
+    #[inline(always)]
+    fn centred<S: Simd>(&self, block: Block<S>, x: Floats<'_>, centre: f32) -> Wide<S> {
+        if self.formula.kind == Kind::Layer { block.load_or(x, centre) - centre } else { block.load(x) }
+    }
+
+    #[inline(always)]
+    fn inverse_rms(&self, squares: f32, width: usize) -> f32 {
+        let r = (squares / width as f32 + self.formula.eps).sqrt().recip();
+        if self.formula.casting == Casting::None { self.formula.dtype.round(r) } else { r }
+    }
+
+    #[inline(always)]
+    fn normalised<S: Simd>(&self, vectors: Vectors<S>, x: Wide<S>, r: f32) -> Wide<S> {
+        if self.formula.casting == Casting::Llama { vectors.round(x * r, self.formula.dtype) } else { x * r }
+    }
+
+    #[inline(always)]
+    fn gain<S: Simd>(&self, vectors: Vectors<S>, block: Block<S>) -> Wide<S> {
+        match self.weight {
+            Some(weight) => block.load(weight) + self.formula.offset,
+            None => vectors.splat(1.0),
+        }
+    }
+
+    #[inline(always)]
+    fn weighted<S: Simd>(&self, vectors: Vectors<S>, block: Block<S>, normalised: Wide<S>) -> Wide<S> {
+        let (Formula { kind, dtype, rounds_ungated, .. }, value) =
+            (self.formula, normalised * self.gain(vectors, block));
+        if kind == Kind::GatedRms && rounds_ungated { vectors.round(value, dtype) } else { value }
+    }
+}

@@ -1,0 +1,46 @@
+"""What a benchmark supplies."""
+
+import importlib.util
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Any]
+
+
+@dataclass
+class Maker:
+    """Makes random inputs."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def fixed(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+    def leaf(self, *shape: int) -> Tensor:
+        return self.fixed(*shape).requires_grad_()
+
+    def heads(self, batch: int, heads: int, tokens: int, size: int) -> Tensor:
+        """Laid out token by token, as after a projection."""
+        return self.fixed(batch, tokens, heads, size).transpose(1, 2).requires_grad_()
+
+    def has_liger(self) -> bool:
+        return self.device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
+
+
+@dataclass
+class Workload:
+    """Implementations of one function, the first being plain PyTorch."""
+
+    inputs: Callable[[], list[Tensor]]
+    eager: Function
+    others: Mapping[str, Function] = field(default_factory=dict)
+    compiles: bool = True
+
+
+def liger(name: str) -> Any:
+    return getattr(importlib.import_module("liger_kernel.transformers.functional"), name)
