@@ -1,6 +1,7 @@
 """Norms, RoPE, activations, attention and embeddings, as PyTorch and Liger-Kernel users would write them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -92,7 +93,12 @@ def rope_partial(make: Maker, *shape: int) -> Workload:
             for x in (q, k)
         ]
 
-    return Workload(rope_inputs(make, shape, (shape[0], rotary)), plain, with_liger(make, "liger_rope"))
+    return Workload(rope_inputs(make, shape, (shape[0], rotary)), plain)
+
+
+def rope_in_place(make: Maker, *shape: int) -> Workload:
+    """Liger overwrites its inputs and upstream gradients, and so skips what passes through."""
+    return replace(rope_partial(make, *shape), others=with_liger(make, "liger_rope"))
 
 
 def rope_vision(make: Maker, batch: int, tokens: int, q_heads: int, k_heads: int, size: int) -> Workload:
@@ -203,5 +209,5 @@ def embed_frequent(make: Maker, *shape: int) -> Workload:
 
 
 NORMS = (norm, add_norm, gated_norm, layer_norm)
-ROPES = (rope, rope_interleaved, rope_partial, rope_vision, norm_rope)
+ROPES = (rope, rope_interleaved, rope_partial, rope_in_place, rope_vision, norm_rope)
 ALL = (*NORMS, *ROPES, swiglu, geglu, swiglu_clamped, sdpa, embedding, embed_grad_add, embed_frequent)

@@ -1,7 +1,8 @@
 //! Slices whose float dtype is known only at run time.
 //!
 //! Kernels branch on the dtype once per vector. That branch is always predicted, and it lets one compiled
-//! kernel serve every dtype and every mix of them.
+//! kernel serve every dtype and every mix of them. A kernel that memory does not hide can be compiled
+//! for each dtype, as a [`TypedKernel`](crate::simd::TypedKernel).
 
 use std::ops::Range;
 
@@ -59,6 +60,13 @@ impl<'a> Floats<'a> {
         Floats { bytes: &self.bytes[range.start << shift..range.end << shift], ..self }
     }
 
+    /// The first `len` elements, which must be of `dtype`. The compiler then knows both.
+    #[inline(always)]
+    pub fn fixed(self, dtype: DType, len: usize) -> Self {
+        assert!(self.dtype == dtype);
+        Floats { bytes: &self.bytes[..len << shift(dtype)], dtype }
+    }
+
     /// The elements from `start` on.
     #[inline(always)]
     pub fn skip(self, start: usize) -> Self {
@@ -100,6 +108,13 @@ impl<'a> FloatsMut<'a> {
     pub fn slice(&mut self, range: Range<usize>) -> FloatsMut<'_> {
         let shift = shift(self.dtype);
         FloatsMut::new(&mut self.bytes[range.start << shift..range.end << shift], self.dtype)
+    }
+
+    /// As [`Floats::fixed`].
+    #[inline(always)]
+    pub fn fixed(self, dtype: DType, len: usize) -> Self {
+        assert!(self.dtype == dtype);
+        FloatsMut { bytes: &mut self.bytes[..len << shift(dtype)], dtype }
     }
 
     /// The elements before `index`, and the rest.

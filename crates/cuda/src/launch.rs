@@ -19,6 +19,8 @@ pub struct Grid {
     pub threads: usize,
     /// Dynamic shared memory per block, in bytes. The same for every launch of one kernel.
     pub shared_memory: usize,
+    /// The blocks of a cluster, which divides `blocks`. More than one need Hopper.
+    pub cluster: usize,
     /// Lets Hopper set the kernel up while the one before it ends, which saves a microsecond or two. The kernel
     /// must call `await_earlier_kernels` before it touches global memory.
     pub early: bool,
@@ -27,7 +29,7 @@ pub struct Grid {
 impl Grid {
     /// A launch without dynamic shared memory.
     pub fn new(blocks: usize, threads: usize) -> Grid {
-        Grid { blocks, threads, shared_memory: 0, early: false }
+        Grid { blocks, threads, shared_memory: 0, cluster: 1, early: false }
     }
 
     /// As [`Grid::new`], and [early](Grid::early).
@@ -72,6 +74,19 @@ impl<A: Arg, B: Arg> Arg for (A, B) {
     fn append(&self, words: &mut SmallVec<[u64; 64]>) {
         self.0.append(words);
         self.1.append(words);
+    }
+}
+
+/// Device code's `Divisor`: a number below 2³¹, with what turns dividing by it into a product and a shift.
+#[derive(Clone, Copy, Default)]
+pub struct Divisor(pub usize);
+
+impl Arg for Divisor {
+    fn append(&self, words: &mut SmallVec<[u64; 64]>) {
+        let value = self.0.max(1) as u64;
+        let shift = value.next_power_of_two().trailing_zeros();
+        let multiplier = (((1 << shift) - value) << 32) / value + 1;
+        words.extend([multiplier << 32 | value, shift.into()]);
     }
 }
 
@@ -130,15 +145,64 @@ impl Gpu {
         Ok(function)
     }
 
-    /// How many blocks of a kernel the card runs at once.
-    pub fn resident_blocks(&self, program: &Program, entry: &'static CStr, threads: usize) -> Result<usize> {
+    /// How many blocks of a kernel the card runs at once, or how many clusters if it has more than one in each.
+    pub fn resident_groups(
+        &self,
+        program: &Program,
+        entry: &'static CStr,
+        threads: usize,
+        cluster: usize,
+    ) -> Result<usize> {
         self.bind()?;
-        let (function, mut blocks) = (self.function(program, entry, 0)?, 0);
-        // SAFETY: the function is loaded, and the call writes one integer.
-        unsafe { sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut blocks, function, threads as i32, 0) }
-            .result()
-            .during("cuOccupancyMaxActiveBlocksPerMultiprocessor")?;
-        Ok(blocks.max(1) as usize * self.specs().processors)
+        let (function, mut count) = (self.function(program, entry, 0)?, 0);
+        let mut attributes = attributes(cluster, false);
+        let config =
+            configure(cluster as u32, Grid::new(cluster, threads), std::ptr::null_mut(), &mut attributes);
+        // SAFETY: the function is loaded, and each call writes one integer.
+        let (status, units) = unsafe {
+            match cluster {
+                1 => (
+                    sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(&mut count, function, threads as i32, 0),
+                    self.specs().processors,
+                ),
+                _ => (sys::cuOccupancyMaxActiveClusters(&mut count, function, &config), 1),
+            }
+        };
+        status.result().during("cuOccupancy").map(|()| count.max(1) as usize * units)
+    }
+}
+
+/// Clusters of one block are not asked for, since the card then starts blocks several times more slowly.
+fn attributes(cluster: usize, early: bool) -> SmallVec<[sys::CUlaunchAttribute; 2]> {
+    use sys::CUlaunchAttributeID::*;
+    // SAFETY: an attribute is plain data, and all zeros is the one that is ignored.
+    let [mut clusters, mut overlap]: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
+    clusters.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    (clusters.value.clusterDim.x, clusters.value.clusterDim.y, clusters.value.clusterDim.z) =
+        (cluster as u32, 1, 1);
+    overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    overlap.value.programmaticStreamSerializationAllowed = 1;
+    [(cluster > 1).then_some(clusters), early.then_some(overlap)].into_iter().flatten().collect()
+}
+
+/// The result points into `attributes`.
+fn configure(
+    blocks: u32,
+    grid: Grid,
+    stream: sys::CUstream,
+    attributes: &mut [sys::CUlaunchAttribute],
+) -> sys::CUlaunchConfig {
+    sys::CUlaunchConfig {
+        gridDimX: blocks,
+        gridDimY: 1,
+        gridDimZ: 1,
+        blockDimX: grid.threads as u32,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: grid.shared_memory as u32,
+        hStream: stream,
+        attrs: attributes.as_mut_ptr(),
+        numAttrs: attributes.len() as u32,
     }
 }
 
@@ -171,22 +235,8 @@ impl Stream {
         let first = words.as_mut_ptr();
         let mut pointers: SmallVec<[*mut c_void; 24]> =
             starts.iter().map(|&at| first.wrapping_add(at).cast()).collect();
-        // SAFETY: an attribute is plain data, and all zeros is the one that is ignored.
-        let mut early: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
-        early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        early.value.programmaticStreamSerializationAllowed = 1;
-        let config = sys::CUlaunchConfig {
-            gridDimX: blocks,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: grid.threads as u32,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: grid.shared_memory as u32,
-            hStream: self.raw(),
-            attrs: &mut early,
-            numAttrs: (grid.early && self.gpu().specs().clusters && crate::knob("EARLY", 1) == 1).into(),
-        };
+        let mut attributes = attributes(grid.cluster, grid.early && self.gpu().specs().clusters);
+        let config = configure(blocks, grid, self.raw(), &mut attributes);
         // SAFETY: the caller's promise. The driver copies the arguments before it returns.
         unsafe { sys::cuLaunchKernelEx(&config, function, pointers.as_mut_ptr(), std::ptr::null_mut()) }
             .result()

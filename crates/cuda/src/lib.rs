@@ -18,7 +18,7 @@ pub use buffer::Buffer;
 pub use compile::{MATRIX_UNITS, Program, Source};
 pub use fault::FaultSite;
 pub use gpu::{Gpu, Specs, device_count};
-pub use launch::{Arg, Grid};
+pub use launch::{Arg, Divisor, Grid};
 pub use nccl::{Communicator, NcclId};
 pub use stream::Stream;
 pub use tensor_map::TensorMap;

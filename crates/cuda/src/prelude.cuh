@@ -76,6 +76,16 @@ DEVICE i64 split_off(i64& index, i64 len) {
     return remainder;
 }
 
+// As `split_off`, in a fifth of the instructions, for an `index` below 2³¹.
+struct alignas(8) Divisor {
+    u32 value, multiplier, shift;
+    DEVICE u32 split_off(u32& index) const {
+        const u32 whole = index;
+        index = (__umulhi(whole, multiplier) + whole) >> shift;
+        return whole - index * value;
+    }
+};
+
 DEVICE i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }

@@ -3,6 +3,11 @@
 
 struct Add {
     DEVICE float operator()(float a, float b) const { return a + b; }
+
+    template <int N> DEVICE Floats<N> operator()(Floats<N> a, const Floats<N>& b) const {
+        UNROLL for (int i = 0; i < N; i++) a[i] += b[i];
+        return a;
+    }
 };
 
 struct Max {
@@ -13,6 +18,11 @@ DEVICE float swap_lanes(float value, int distance) { return __shfl_xor_sync(ALL_
 
 DEVICE float2 swap_lanes(float2 value, int distance) {
     return make_float2(swap_lanes(value.x, distance), swap_lanes(value.y, distance));
+}
+
+template <int N> DEVICE Floats<N> swap_lanes(Floats<N> values, int distance) {
+    UNROLL for (float& value : values.values) value = swap_lanes(value, distance);
+    return values;
 }
 
 // Over each aligned group of LANES lanes, a power of two. The whole warp must call it.
@@ -29,17 +39,17 @@ DEVICE float largest_in_warp(float value) {
     return __int_as_float(flip(__reduce_max_sync(ALL_LANES, flip(__float_as_int(value)))));
 }
 
-// Over a team of TEAM threads: a power of two up to a warp, or the whole block. Consecutive calls must
-// alternate `turn`, so that a fast warp does not overwrite what a slow one has yet to read.
+// Over a team of TEAM threads: a power of two up to a warp, or whole warps, and then the whole block must call
+// it. Consecutive calls must alternate `turn`, so that a fast warp does not overwrite what a slow one has yet to read.
 template <int TEAM, class Value, class Merge>
 DEVICE Value reduce_team(Value value, Value identity, Merge merge, int turn = 0) {
     value = reduce_lanes<(TEAM < 32 ? TEAM : 32)>(value, merge);
     if constexpr (TEAM > 32) {
-        __shared__ Value parts[2][TEAM / 32];
+        __shared__ Value parts[2][32];
         const int lane = threadIdx.x % 32;
         if (lane == 0) parts[turn][threadIdx.x / 32] = value;
         __syncthreads();
-        value = reduce_lanes<32>(lane < TEAM / 32 ? parts[turn][lane] : identity, merge);
+        value = reduce_lanes<32>(lane < TEAM / 32 ? parts[turn][threadIdx.x / TEAM * (TEAM / 32) + lane] : identity, merge);
     }
     return value;
 }

@@ -14,6 +14,25 @@ KERNEL(THREADS) lookup(Extent extent, Rows<const T> table, const Index* ids, Row
     pack.store(out[token] + col);
 }
 
+struct Keys {
+    const u64* sorted;
+    i64 count;
+
+    DEVICE u32 id(u32 at) const { return sorted[at] >> 32; }
+    DEVICE u32 token(u32 at) const { return sorted[at]; }
+    DEVICE bool has(u32 at, u32 wanted) const { return (id(min(at, u32(count - 1))) == wanted) & (at < count); }
+
+    // The last key with the id of the one `at`, going up or down. Most runs are short, so the steps grow before
+    // they shrink. A step down from 0 wraps around to beyond `count`.
+    DEVICE u32 end_of_run(u32 at, int direction) const {
+        const u32 wanted = id(at);
+        u32 step = 1;
+        for (; has(at + step * direction, wanted); step *= 2) at += step * direction;
+        while (step /= 2) at += has(at + step * direction, wanted) ? step * direction : 0;
+        return at;
+    }
+};
+
 // A thread's N packs of a row's sum. Neighbouring threads hold neighbouring packs.
 template <int N> struct Total {
     i64 place;
@@ -21,7 +40,7 @@ template <int N> struct Total {
     bool exists[N];
     Floats<PACK> sums[N] = {};
 
-    DEVICE Total(const Extent& extent) : place(thread_index()) {
+    DEVICE Total(const Extent& extent, i64 thread) : place(thread) {
         const int threads = (extent.packs_per_row + N - 1) / N, own = split_off(place, threads);
         UNROLL for (int i = 0; i < N; i++) {
             exists[i] = own + i * threads < extent.packs_per_row;
@@ -41,6 +60,10 @@ template <int N> struct Total {
         }
     }
 
+    DEVICE void read(const T* row) {
+        UNROLL for (int i = 0; i < N; i++) sums[i] = load<PACK>(row + cols[i]);
+    }
+
     template <class U> DEVICE void write(U* row) const {
         UNROLL for (int i = 0; i < N; i++)
             if (exists[i]) store(row + cols[i], sums[i]);
@@ -48,41 +71,62 @@ template <int N> struct Total {
 };
 
 // Sums each aligned chunk of keys that has only one id, so that a frequent id is shared among many threads.
-KERNEL(THREADS) sum_chunks(Extent extent, const u64* keys, Rows<const G> out_grad, Rows<float> partial) {
+KERNEL(THREADS) sum_chunks(Extent extent, Keys keys, Rows<const G> out_grad, Rows<float> partial) {
     await_earlier_kernels();
-    Total<1> total(extent);
+    Total<1> total(extent, thread_index());
     const i64 begin = total.place * extent.chunk, end = begin + extent.chunk;
-    if (end > extent.tokens || keys[begin] >> 32 != keys[end - 1] >> 32 || keys[begin] >> 32 == extent.vocabulary) return;
-    total.add<16, G>(begin, end, [&](u32 at) { return out_grad[u32(keys[at])]; });
+    if (end > extent.tokens || keys.id(begin) != keys.id(end - 1) || keys.id(begin) == extent.vocabulary) return;
+    total.add<16, G>(begin, end, [&](u32 at) { return out_grad[keys.token(at)]; });
     total.write(partial[total.place]);
 }
 
-// Just past the last key with the id of `keys[at]`. Most runs are short, so the steps grow before they shrink.
-DEVICE u32 end_of_run(const u64* keys, u32 at, u32 count) {
-    const u32 id = keys[at] >> 32;
-    const auto goes_on = [&](u32 step) { return at + step < count && keys[at + step] >> 32 == id; };
-    u32 step = 1;
-    for (; goes_on(step); step *= 2) at += step;
-    while (step /= 2) at += goes_on(step) ? step : 0;
-    return at + 1;
-}
+struct Addition {
+    Extent extent;
+    Keys keys;
+    Rows<const G> out_grad;
+    Rows<const float> partial;
+    Rows<T> main_grad;
+    FaultSite fault;
 
-// The threads of an id's first token add all of that id's rows.
-KERNEL(THREADS, MIN_BLOCKS) add_rows(Extent extent, const u64* keys, Rows<const G> out_grad, Rows<const float> partial,
-                         Rows<T> main_grad, FaultSite fault) {
+    DEVICE auto tokens() const {
+        return [this](u32 at) { return out_grad[keys.token(at)]; };
+    }
+
+    // A run of at least LONG_RUN keys belongs to the first multiple of that in it. Its threads hold one pack each,
+    // and have many rows on their way.
+    DEVICE void add_long_run(i64 thread) const {
+        Total<1> total(extent, thread);
+        if (total.place * LONG_RUN >= extent.tokens) return;
+        const u32 at = total.place * LONG_RUN, id = keys.id(at), chunk = extent.chunk;
+        // Not `||`: most threads leave here, and its loads would wait for each other.
+        const bool may_be_long = keys.has(at - LONG_RUN / 2, id) | keys.has(at + LONG_RUN / 2, id);
+        if (fault.raised() | (id == extent.vocabulary) | keys.has(at - LONG_RUN, id) | !may_be_long) return;
+        const u32 begin = keys.end_of_run(at, -1);
+        if (!keys.has(begin + LONG_RUN - 1, id)) return;
+        total.read(main_grad[id]);
+        const u32 end = keys.end_of_run(at, 1) + 1;
+        const u32 chunks_begin = min((begin + chunk - 1) & -chunk, end), chunks_end = max(end & -chunk, chunks_begin);
+        total.add<16, G>(begin, chunks_begin, tokens());
+        total.add<16, float>(chunks_begin / chunk, chunks_end / chunk, [&](u32 index) { return partial[index]; });
+        total.add<16, G>(chunks_end, end, tokens());
+        total.write(main_grad[id]);
+    }
+
+    // Any other run belongs to its first key.
+    DEVICE void add_short_run(i64 thread) const {
+        Total<PACKS> total(extent, thread);
+        if (total.place >= extent.tokens) return;
+        const u32 begin = total.place, id = keys.id(begin);
+        if (fault.raised() | (id == extent.vocabulary) | keys.has(begin - 1, id) | keys.has(begin + LONG_RUN - 1, id)) return;
+        total.read(main_grad[id]);
+        total.add<ROWS_AT_ONCE, G>(begin, keys.end_of_run(begin, 1) + 1, tokens());
+        total.write(main_grad[id]);
+    }
+};
+
+// Long runs come first, so that the rest hides their latency.
+KERNEL(THREADS, MIN_BLOCKS) add_rows(const __grid_constant__ Addition addition, i64 long_blocks) {
     await_earlier_kernels();
-    Total<PACKS> total(extent);
-    if (total.place >= extent.tokens) return;
-    const u32 begin = total.place, id = keys[begin] >> 32, before = keys[max(begin, 1u) - 1] >> 32;
-    if (fault.raised() | (id == extent.vocabulary) | (begin > 0 & before == id)) return;
-    UNROLL for (int i = 0; i < PACKS; i++) total.sums[i] = load<PACK>(main_grad[id] + total.cols[i]);
-
-    const u32 end = end_of_run(keys, begin, extent.tokens), chunk = extent.chunk;
-    const u32 chunks_begin = min((begin + chunk - 1) & -chunk, end), chunks_end = max(end & -chunk, chunks_begin);
-    const int shift = __ffs(chunk) - 1;
-    const auto token = [&](u32 at) { return out_grad[u32(keys[at])]; };
-    total.add<ROWS_AT_ONCE, G>(begin, chunks_begin, token);
-    total.add<(ROWS_AT_ONCE + 1) / 2, float>(chunks_begin >> shift, chunks_end >> shift, [&](u32 at) { return partial[at]; });
-    total.add<ROWS_AT_ONCE, G>(chunks_end, end, token);
-    total.write(main_grad[id]);
+    if (blockIdx.x < long_blocks) addition.add_long_run(thread_index());
+    else addition.add_short_run(thread_index() - long_blocks * THREADS);
 }

@@ -18,6 +18,7 @@ pub mod parts {
         cpu::{
             group_height,
             row::{Normaliser, Row},
+            widened,
         },
         cuda::{BODY, Spread, scaling_arg},
         options::{Formula, Kind},
@@ -109,7 +110,7 @@ pub fn forward(
     let pass = Pass::new(ctx, formula, [Some(x), side, None], [weight, bias], [true, kind == Kind::AddRms])?;
     match ctx.backend() {
         _ if x.numel() == 0 => {}
-        Backend::Cpu => cpu::forward(&pass)?,
+        Backend::Cpu => cpu::forward(ctx, &pass)?,
         Backend::Cuda(stream) => cuda::forward(stream, &pass)?,
     }
     let [normed, summed] = pass.into_outputs(x.shape())?;

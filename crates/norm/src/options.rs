@@ -53,6 +53,11 @@ pub enum Kind {
     Layer,
 }
 
+impl Kind {
+    /// Every kind, by its discriminant.
+    pub const ALL: [Kind; 4] = [Kind::Rms, Kind::AddRms, Kind::GatedRms, Kind::Layer];
+}
+
 /// The options as kernels and the reference apply them.
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "as in `Options`")]

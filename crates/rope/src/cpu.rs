@@ -3,30 +3,39 @@ use std::ops::Range;
 use backfuse_cpu::{
     Floats, FloatsMut,
     parallel::{self, if_wanted},
-    simd::{self, Kernel, READ_AHEAD, Simd, Stores, Vectors},
+    simd::{self, Block, READ_AHEAD, Simd, Stores, TypedKernel, Vectors},
 };
-use backfuse_norm::parts::{Kind, Normaliser, Row, group_height};
-use backfuse_tensor::{Context, Reader, Result, Tensor, Walk};
+use backfuse_norm::parts::{Kind, Normaliser, Row, group_height, widened};
+use backfuse_tensor::{Context, DType, Reader, Result, Tensor, Walk};
 
 use crate::{
     Pairing,
     plan::{LARGEST_HEAD, Plan, Turn},
 };
 
+const HEADS_AHEAD: usize = 16;
+
 pub fn run(ctx: &Context, plan: &Plan, turn: &Turn, direction: f32) -> Result<Option<Tensor>> {
-    let (heads, size, bytes) = (turn.heads(), plan.size, plan.dtype.size());
+    let (heads, size) = (turn.heads(), plan.size);
     let height = if turn.sums_weight { group_height(heads, size) } else { parallel::rows_per_task(size) };
     let partial = turn.partial(ctx, heads.div_ceil(height))?;
-    let tensors =
-        [&turn.input, turn.upstream.as_ref().unwrap_or(&turn.input), &turn.angles[0], &turn.angles[1]];
+    // In place, the input is read through `out`.
+    let input = if turn.in_place { &turn.angles[0] } else { &turn.input };
+    let tensors = [input, turn.upstream.as_ref().unwrap_or(input), &turn.angles[0], &turn.angles[1]];
     let walk = Walk::new(&turn.input.shape()[..3], tensors.map(|tensor| &tensor.strides()[..3]));
     let readers = [tensors[0].read()?, tensors[1].read()?, tensors[2].read()?, tensors[3].read()?];
-    let weight = turn.weight.as_ref().map(Tensor::read).transpose()?;
-    let (inputs, weight) = (readers.each_ref().map(Reader::floats), weight.as_ref().map(Reader::floats));
-    let norm = plan.norm.map(|formula| Normaliser { formula, weight, bias: None, ahead: READ_AHEAD });
-    // Streaming pays only if each part of a head fills whole cache lines.
-    let fills_lines = ((plan.rotary / 2 | size) * bytes).is_multiple_of(64);
-    let stores = if fills_lines { Stores::for_output(2 * turn.input.bytes()) } else { Stores::Cached };
+    let gains = plan.norm.map(|norm| widened(ctx, turn.weight.as_ref(), norm.offset, size)).transpose()?;
+    let (inputs, gains) =
+        (readers.each_ref().map(Reader::floats), gains.as_ref().map(Tensor::read).transpose()?);
+    let norm = plan.norm.zip(gains.as_ref()).map(|(formula, gains)| Normaliser {
+        formula,
+        gains: gains.elements(),
+        bias: &[],
+        ahead: READ_AHEAD,
+    });
+    let stores = if turn.in_place { Stores::Cached } else { Stores::for_output(2 * turn.input.bytes()) };
+    let fills_lines = (((plan.rotary / 2) | size) * plan.dtype.size()).is_multiple_of(64);
+    let is_staged = stores == Stores::Streaming && !fills_lines;
 
     let mut out = turn.out.as_ref().map(Tensor::write).transpose()?;
     let mut sums = partial.as_ref().map(Tensor::write).transpose()?;
@@ -35,60 +44,120 @@ pub fn run(ctx: &Context, plan: &Plan, turn: &Turn, direction: f32) -> Result<Op
     let tasks = (0..heads).step_by(height).zip(outs.zip(groups));
     parallel::for_each(parallel::workers(heads * size), tasks, |(first, (out, sums))| {
         let heads = first..heads.min(first + height);
-        simd::run(stores, Task { plan, norm, direction, walk: &walk, heads, inputs, out, sums });
+        simd::run_typed(
+            stores,
+            plan.dtype,
+            Task {
+                job: Job { plan, norm, direction, in_place: turn.in_place, walk: &walk, inputs },
+                heads,
+                is_staged,
+                out,
+                sums,
+            },
+        );
     });
     drop(sums);
     Ok(partial)
 }
 
-struct Task<'a> {
+/// What is the same for every head.
+#[derive(Clone, Copy)]
+struct Job<'a> {
     plan: &'a Plan,
     norm: Option<Normaliser<'a>>,
     direction: f32,
+    in_place: bool,
     walk: &'a Walk<4>,
-    heads: Range<usize>,
     /// The input, the upstream gradient, the cosines and the sines.
     inputs: [Floats<'a>; 4],
+}
+
+struct Task<'a> {
+    job: Job<'a>,
+    heads: Range<usize>,
+    /// Streaming pays only for whole cache lines, so heads whose parts do not fill them are gathered first.
+    is_staged: bool,
     out: Option<FloatsMut<'a>>,
     sums: Option<&'a mut [f32]>,
 }
 
-/// One head between the norm and the rotation.
+/// Room for the largest head.
 #[repr(align(64))]
 struct Scratch([u8; 4 * LARGEST_HEAD]);
 
-impl Kernel for Task<'_> {
+impl TypedKernel for Task<'_> {
     #[inline(always)]
-    fn run<S: Simd>(self, vectors: Vectors<S>) {
-        let Plan { size, rotary, pairing, dtype, .. } = *self.plan;
-        let (steps, direction, mut sums) = (self.walk.steps(), self.direction, [self.sums, None]);
+    fn run<S: Simd>(mut self, vectors: Vectors<S>, dtype: DType) {
+        let (size, mut sums) = (self.job.plan.size, [self.sums, None]);
         sums.iter_mut().flatten().for_each(|sums| sums.fill(0.0));
-        let (mut outs, mut scratch) = (self.out.map(|out| out.chunks(size)), Scratch([0; _]));
-        let mut between = FloatsMut::new(&mut scratch.0, dtype);
-        for (starts, len) in self.walk.runs(self.heads) {
+        let [mut between, mut staged] = [Scratch([0; _]), Scratch([0; _])];
+        let batch = if self.is_staged { LARGEST_HEAD / size } else { self.heads.len() };
+        for first in self.heads.clone().step_by(batch) {
+            let heads = first..self.heads.end.min(first + batch);
+            let (start, len) = ((first - self.heads.start) * size, heads.len() * size);
+            let mut out = self.out.as_mut().map(|out| out.slice(start..start + len));
+            let mut staged = FloatsMut::new(&mut staged.0, dtype);
+            let (inner, to) = match self.is_staged {
+                true => (vectors.cached(), out.is_some().then(|| staged.slice(0..len))),
+                false => (vectors, out.take()),
+            };
+            self.job.run(inner, heads, to, FloatsMut::new(&mut between.0, dtype), &mut sums);
+            if let Some(out) = &mut out {
+                vectors.convert(staged.read(), 1.0, &mut out.slice(0..len).fixed(dtype, len));
+            }
+        }
+    }
+}
+
+impl Job<'_> {
+    /// `between` holds one head between the norm and the rotation, or while it is overwritten.
+    #[inline(always)]
+    fn run<S: Simd>(
+        self,
+        vectors: Vectors<S>,
+        heads: Range<usize>,
+        out: Option<FloatsMut<'_>>,
+        mut between: FloatsMut<'_>,
+        sums: &mut [Option<&mut [f32]>; 2],
+    ) {
+        let (&Plan { size, rotary, pairing, .. }, dtype) = (self.plan, between.read().dtype());
+        let (steps, direction, mut outs) =
+            (self.walk.steps(), self.direction, out.map(|out| out.chunks(size)));
+        for (starts, len) in self.walk.runs(heads) {
             for index in 0..len {
-                let at = |input: usize| starts[input] + index * steps[input];
-                let (x, out) =
-                    (self.inputs[0].slice(at(0)..at(0) + size), outs.as_mut().and_then(Iterator::next));
-                let angles = [self.inputs[2].skip(at(2)), self.inputs[3].skip(at(3))];
-                let rotation = Rotation { pairs: rotary / 2, pairing, angles, direction };
+                let own = |input: usize| self.inputs[input].skip(starts[input] + index * steps[input]);
+                let (x, out) = (own(0), outs.as_mut().and_then(Iterator::next));
+                let rotation = Rotation {
+                    dtype,
+                    size: if self.in_place { rotary } else { size },
+                    pairs: rotary / 2,
+                    pairing,
+                    angles: [own(2), own(3)],
+                    direction,
+                };
                 let Some(mut norm) = self.norm else {
-                    rotation.apply(vectors, x, out.expect("a rotation has no other result"));
+                    let out = out.expect("a rotation has no other result");
+                    if self.in_place {
+                        vectors.blocks(
+                            rotary,
+                            #[inline(always)]
+                            |block| {
+                                block.prefetch(out.read(), HEADS_AHEAD * size * dtype.size());
+                                block.store(&mut between, block.load(out.read()));
+                            },
+                        );
+                    }
+                    rotation.apply(vectors, if self.in_place { between.read() } else { x }, out);
                     continue;
                 };
-                norm.formula.kind = Kind::Rms;
+                (norm.formula.kind, norm.formula.dtype) = (Kind::Rms, dtype);
                 if direction > 0.0 {
                     let outputs = [Some(between.slice(0..size)), None];
                     norm.forward(vectors.cached(), Row { x, side: x, outputs });
                     rotation.apply(vectors, between.read(), out.expect("forward has no other result"));
                 } else {
-                    rotation.apply(vectors.cached(), self.inputs[1].skip(at(1)), between.slice(0..size));
-                    norm.backward(
-                        vectors,
-                        Row { x, side: x, outputs: [out, None] },
-                        between.read(),
-                        &mut sums,
-                    );
+                    rotation.apply(vectors.cached(), own(1), between.slice(0..size));
+                    norm.backward(vectors, Row { x, side: x, outputs: [out, None] }, between.read(), sums);
                 }
             }
         }
@@ -96,6 +165,8 @@ impl Kernel for Task<'_> {
 }
 
 struct Rotation<'a> {
+    dtype: DType,
+    size: usize,
     pairs: usize,
     pairing: Pairing,
     angles: [Floats<'a>; 2],
@@ -104,30 +175,21 @@ struct Rotation<'a> {
 
 impl Rotation<'_> {
     #[inline(always)]
-    fn apply<S: Simd>(&self, vectors: Vectors<S>, head: Floats<'_>, mut out: FloatsMut<'_>) {
-        let (pairs, size, is_half) = (self.pairs, out.read().count(), self.pairing == Pairing::Half);
-        vectors.blocks(
-            pairs,
-            #[inline(always)]
-            |block| {
-                let places = if is_half { [block, block.moved(pairs)] } else { block.members() };
-                places[0].prefetch(head, READ_AHEAD);
-                places[1].prefetch(head, READ_AHEAD);
-                let [first, second] = if is_half {
-                    [places[0].load(head), places[1].load(head)]
-                } else {
-                    block.load_pairs(head)
-                };
-                let (cos, sin) = (block.load(self.angles[0]), block.load(self.angles[1]) * self.direction);
-                let turned = [first * cos - second * sin, first.mul_add(sin, second * cos)];
-                if is_half {
-                    places[0].emit(&mut out, turned[0]);
-                    places[1].emit(&mut out, turned[1]);
-                } else {
-                    block.emit_pairs(&mut out, turned);
-                }
-            },
-        );
+    fn apply<S: Simd>(&self, vectors: Vectors<S>, head: Floats<'_>, out: FloatsMut<'_>) {
+        let Rotation { dtype, size, pairs, .. } = *self;
+        let (head, mut out, lanes) = (head.fixed(dtype, size), out.fixed(dtype, size), Vectors::<S>::LANES);
+        if pairs >= lanes {
+            // A last block that overlaps the one before is quicker than a masked one.
+            for start in (0..pairs).step_by(lanes) {
+                self.turn(vectors.block(start.min(pairs - lanes)), head, &mut out);
+            }
+        } else {
+            vectors.blocks(
+                pairs % lanes,
+                #[inline(always)]
+                |block| self.turn(block, head, &mut out),
+            );
+        }
         vectors.blocks(
             size - 2 * pairs,
             #[inline(always)]
@@ -137,5 +199,23 @@ impl Rotation<'_> {
                 block.emit(&mut out, block.load(head));
             },
         );
+    }
+
+    #[inline(always)]
+    fn turn<S: Simd>(&self, block: Block<S>, head: Floats<'_>, out: &mut FloatsMut<'_>) {
+        let is_half = self.pairing == Pairing::Half;
+        let places = if is_half { [block, block.moved(self.pairs)] } else { block.members() };
+        places[0].prefetch(head, READ_AHEAD);
+        places[1].prefetch(head, READ_AHEAD);
+        let [first, second] =
+            if is_half { [places[0].load(head), places[1].load(head)] } else { block.load_pairs(head) };
+        let (cos, sin) = (block.load(self.angles[0]), block.load(self.angles[1]) * self.direction);
+        let turned = [first * cos - second * sin, first.mul_add(sin, second * cos)];
+        if is_half {
+            places[0].emit(out, turned[0]);
+            places[1].emit(out, turned[1]);
+        } else {
+            block.emit_pairs(out, turned);
+        }
     }
 }

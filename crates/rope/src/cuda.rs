@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use backfuse_cuda::{Grid, Program, Source, Specs, Stream, knob, pack_len};
+use backfuse_cuda::{Divisor, Program, Source, Specs, Stream, pack_len};
 use backfuse_norm::parts::{BODY, Formula, Kind, Spread, scaling_arg};
 use backfuse_tensor::{Context, DType, Result, Tensor};
 
@@ -10,6 +10,9 @@ use crate::{
 };
 
 static SOURCE: Source = Source(&[BODY, ("rope.cu", include_str!("rope.cu"))]);
+
+/// The most in a block.
+const THREADS: usize = 256;
 
 /// Device code knows a stage by its discriminant.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,6 +29,7 @@ struct Variant {
     formula: Formula,
     weight: DType,
     table: DType,
+    pack: usize,
     size: usize,
     rotary: usize,
     pairing: Pairing,
@@ -33,17 +37,22 @@ struct Variant {
 
 impl Variant {
     fn program(&self) -> (Program, Spread) {
-        let pack = pack_len(self.formula.dtype, (self.rotary / 2) | self.size);
-        let units = (self.size / pack).div_ceil(2).div_ceil(knob("UNITS", 1));
-        let most = knob("NT", 256);
+        let pack = self.pack;
+        let units = (self.size / pack).div_ceil(2);
         let team =
-            if self.stage == Stage::Rotate { units.min(most) } else { units.next_power_of_two().min(32) };
+            if self.stage == Stage::Rotate { units.min(THREADS) } else { units.next_power_of_two().min(32) };
         let packs = 2 * (self.size / pack).div_ceil(2 * team);
-        let spread = Spread { pack, packs, team, threads: most / team * team };
+        // As many as fit without spilling registers.
+        let min_blocks = match self.stage {
+            _ if packs > 2 => 1,
+            Stage::NormBackward => 2,
+            Stage::NormForward => 6,
+            Stage::Rotate => 1,
+        };
+        let spread = Spread { pack, packs, team, threads: THREADS / team * team, cluster: 1, min_blocks };
         let program = (spread.declare(Program::new(&SOURCE), &self.formula, self.weight, self.size))
             .dtype("Table", self.table)
             .number("STAGE", self.stage as usize)
-            .number("SIZE", self.size)
             .number("ROTARY", self.rotary)
             .number("INTERLEAVED", self.pairing == Pairing::Interleaved);
         (program, spread)
@@ -64,10 +73,19 @@ pub fn programs(_: Specs, dtype: DType) -> Vec<Program> {
         (Stage::NormBackward, dtype, 128, 128, Pairing::Half),
         (Stage::NormBackward, DType::F32, 1024, 64, Pairing::Interleaved),
     ];
-    let program = |(stage, table, size, rotary, pairing)| {
-        Variant { stage, formula: any_formula(dtype), weight: dtype, table, size, rotary, pairing }
-            .program()
-            .0
+    let program = |(stage, table, size, rotary, pairing): (_, _, usize, usize, _)| {
+        Variant {
+            stage,
+            formula: any_formula(dtype),
+            weight: dtype,
+            table,
+            pack: pack_len(dtype, (rotary / 2) | size),
+            size,
+            rotary,
+            pairing,
+        }
+        .program()
+        .0
     };
     regimes.map(program).into()
 }
@@ -87,32 +105,39 @@ pub fn run(
     };
     let (weight, table) = (first.weight.as_ref().unwrap_or(&first.input).dtype(), first.angles[0].dtype());
     let Plan { size, rotary, pairing, .. } = *plan;
-    let (program, spread) = Variant { stage, formula, weight, table, size, rotary, pairing }.program();
+    // Nothing is read or written past the pairs of a head that stays where it is.
+    let width = if turns.iter().all(|turn| turn.in_place) { rotary } else { size };
+    let (program, spread) =
+        Variant { stage, formula, weight, table, pack: plan.pack, size: width, rotary, pairing }.program();
 
     let heads: usize = turns.iter().map(Turn::heads).sum();
     let sums = turns.iter().any(|turn| turn.sums_weight);
-    let summing = sums.then(|| spread.summing_blocks(stream, (&program, c"rope"), heads)).transpose()?;
-    let (mut described, mut partials, mut all_blocks) = ([Default::default(); 2], Vec::new(), 0);
+    let summing = sums.then(|| spread.summing_groups(stream, (&program, c"rope"), heads)).transpose()?;
+    let (mut described, mut partials, mut counts) = ([Default::default(); 2], Vec::new(), [0; 2]);
     for (turn, described) in turns.iter().zip(&mut described) {
         // q and k share the blocks that run at once by their numbers of heads.
         let share = summing.map_or(usize::MAX, |blocks| (blocks * turn.heads() / heads).max(1));
-        let (blocks, shape) = (spread.blocks(turn.heads()).min(share), turn.input.shape());
+        let (blocks, shape) = (spread.groups(turn.heads()).min(share), turn.input.shape());
         let partial = turn.partial(ctx, blocks)?;
         let tensors = [
             turn.input.heads_arg(stream)?,
             turn.upstream.as_ref().map_or(Ok(Default::default()), |upstream| upstream.heads_arg(stream))?,
-            turn.out.as_ref().map_or(Ok(Default::default()), |out| out.heads_arg_mut(stream))?,
             turn.angles[0].heads_arg(stream)?,
             turn.angles[1].heads_arg(stream)?,
         ];
-        let scaling = scaling_arg(stream, &formula, [turn.weight.as_ref(), None], [turn.heads(), size])?;
+        let scaling = scaling_arg(stream, &formula, [turn.weight.as_ref(), None], turn.heads())?;
         let rest = (Tensor::optional_address_mut(partial.as_ref(), stream)?, direction);
-        *described = ((scaling, tensors), ([shape[1], shape[2], blocks], rest));
-        all_blocks += blocks;
+        let out = turn
+            .out
+            .as_ref()
+            .map_or(Ok((0, 0)), |out| out.address_mut(stream).map(|address| (address, size)))?;
+        *described = ((scaling, tensors), ((out, [shape[1], shape[2]].map(Divisor)), (blocks, rest)));
+        counts[partials.len()] = blocks;
         partials.push(partial);
     }
-    let grid = Grid::early(all_blocks, spread.threads);
+    let grid = spread.grid(counts[0] + counts[1]);
+    let share = (counts[0] << 32).div_ceil(grid.blocks);
     // SAFETY: sizes and strides are the tensors' own, and every run of a head or a table is aligned to a pack.
-    unsafe { stream.launch(&program, c"rope", grid, &[&described[0], &described[1]]) }?;
+    unsafe { stream.launch(&program, c"rope", grid, &[&described[0], &described[1], &share]) }?;
     Ok(partials)
 }

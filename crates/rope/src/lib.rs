@@ -39,6 +39,9 @@ pub struct Options {
     /// Whether q and k are `[batch, tokens, heads, size]` or `[tokens, heads, size]`, rather than
     /// `[batch, heads, tokens, size]`.
     pub tokens_first: bool,
+    /// Lets the results take the memory of q and k, so that elements which pass through are not touched at all.
+    /// Inputs that have gaps or share memory are still copied, and so are those of a norm, whose backward reads them.
+    pub in_place: bool,
 }
 
 /// An RMSNorm of each head, before it turns.
@@ -80,13 +83,14 @@ pub fn forward(
         plan.norm = Some(Formula::new(Kind::Rms, options, plan.dtype, Some(weights[0].dtype())));
     }
     let angles = plan.angles(ctx, [&tables.cos, &tables.sin])?;
+    let may_overwrite = options.in_place && !heads[0].shares_storage(heads[1]);
     let turn = |which: usize| {
         plan.turn(
             ctx,
             which,
             [Some(heads[which]), None, norm.map(|norm| norm.weights[which])],
             &angles,
-            [true, false],
+            [true, false, may_overwrite],
         )
     };
     let turns = [turn(0)?, turn(1)?];
@@ -108,13 +112,19 @@ impl Saved {
 }
 
 /// The gradients that [`forward`] was told are wanted, from those of its results. `None` stands for zero on both
-/// sides. The tables get none.
-pub fn backward(ctx: &Context, saved: &Saved, upstream: [Option<&Tensor>; 2]) -> Result<[Option<Tensor>; 4]> {
+/// sides. The tables get none. An upstream gradient that the caller has `given_up` may be overwritten.
+pub fn backward(
+    ctx: &Context,
+    saved: &Saved,
+    upstream: [Option<&Tensor>; 2],
+    given_up: [bool; 2],
+) -> Result<[Option<Tensor>; 4]> {
     let (Saved { plan, needs, .. }, get) = (saved, |tensor: &SavedTensor| tensor.get(ctx, saved.plan.op));
     let (tables, mut turns) = ([get(&saved.tables[0])?, get(&saved.tables[1])?], Vec::new());
     let inputs = saved.inputs.iter().map(get).collect::<Result<Vec<_>>>()?;
     let check = ctx.begin(plan.op, upstream[0].or(upstream[1]).unwrap_or(&tables[0]));
     let angles = plan.angles(ctx, tables.each_ref())?;
+    let are_apart = upstream[0].zip(upstream[1]).is_none_or(|(q, k)| !q.shares_storage(k));
     for (which, upstream) in
         upstream.into_iter().enumerate().filter_map(|(which, given)| Some((which, given?)))
     {
@@ -125,7 +135,13 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: [Option<&Tensor>; 2]) ->
             None => [Some(upstream), None, None],
         };
         if needs[which] || needs[2 + which] {
-            turns.push(plan.turn(ctx, which, operands, &angles, [needs[which], needs[2 + which]])?);
+            turns.push(plan.turn(
+                ctx,
+                which,
+                operands,
+                &angles,
+                [needs[which], needs[2 + which], given_up[which] && are_apart],
+            )?);
         }
     }
     let mut grads = [const { None }; 4];

@@ -40,6 +40,8 @@ pub struct Turn {
     pub angles: [Tensor; 2],
     /// Contiguous.
     pub out: Option<Tensor>,
+    /// Whether `out` is `input`.
+    pub in_place: bool,
     /// Whether the weight's gradient is wanted.
     pub sums_weight: bool,
 }
@@ -50,7 +52,7 @@ impl Plan {
         check: &Check,
         [q, k]: [&Tensor; 2],
         Tables { cos, sin }: &Tables,
-        Options { pairing, rotary, tokens_first }: Options,
+        Options { pairing, rotary, tokens_first, .. }: Options,
     ) -> Result<Plan> {
         check.float("q", q)?;
         let (batch, tokens, size) = match (q.shape(), tokens_first) {
@@ -70,6 +72,14 @@ impl Plan {
         k_shape[head_axis] = k.shape().get(head_axis).map_or(1, |&heads| heads);
         check.dtype("k", k, q.dtype())?;
         check.shape("k", k, &k_shape)?;
+        for (name, heads) in [("q", q), ("k", k)] {
+            check.require(
+                heads.numel() / size.max(1) < 1 << 31,
+                name,
+                heads,
+                "fewer than 2^31 heads in all",
+            )?;
+        }
 
         check.float("cos", cos)?;
         let (others, width) = check.last_axis("cos", cos)?;
@@ -122,14 +132,15 @@ impl Plan {
         Ok([prepare(cos)?, prepare(sin)?])
     }
 
-    /// `wanted` says whether there is an `out`, and whether the weight's gradient is summed.
+    /// The flags say whether there is an `out`, whether the weight's gradient is summed, and whether the input
+    /// may be overwritten.
     pub fn turn(
         &self,
         ctx: &Context,
         which: usize,
         [input, upstream, weight]: [Option<&Tensor>; 3],
         angles: &[Tensor; 2],
-        wanted: [bool; 2],
+        [has_out, sums_weight, may_overwrite]: [bool; 3],
     ) -> Result<Turn> {
         let shape = &self.shapes[which];
         let [outer, inner] = [shape[shape.len() - 3], shape[shape.len() - 2]];
@@ -139,13 +150,16 @@ impl Plan {
         };
         let heads = |tensor| arrange(&aligned_rows(ctx, tensor, self.pack)?, self.size);
         let input = heads(input.expect("every turn has one"))?;
+        let is_apart = !angles.iter().any(|table| table.shares_storage(&input));
+        let in_place = may_overwrite && self.norm.is_none() && is_apart && input.is_contiguous();
         Ok(Turn {
             which,
             upstream: upstream.map(heads).transpose()?,
             weight: weight.map(|weight| aligned_rows(ctx, weight, self.pack)).transpose()?,
             angles: [arrange(&angles[0], self.rotary / 2)?, arrange(&angles[1], self.rotary / 2)?],
-            out: ctx.empty_like_if(wanted[0], &input)?,
-            sums_weight: wanted[1],
+            out: if in_place { Some(input.clone()) } else { ctx.empty_like_if(has_out, &input)? },
+            in_place,
+            sums_weight,
             input,
         })
     }

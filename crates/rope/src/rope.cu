@@ -4,7 +4,7 @@
 
 enum { ROTATE, NORM_FORWARD, NORM_BACKWARD };
 
-constexpr int TURNING = ROTARY / 2 / PACK, PASSING = ((SIZE - ROTARY) / PACK + 1) / 2;
+constexpr int TURNING = ROTARY / 2 / PACK, PASSING = ((WIDTH - ROTARY) / PACK + 1) / 2;
 
 // Whether both members of a pair lie in one pack, rather than at one place in each of a unit's two.
 constexpr bool WITHIN_PACKS = INTERLEAVED && PACK > 1;
@@ -14,20 +14,22 @@ DEVICE int unit_of(int i) { return i / 2 * TEAM + threadIdx.x % TEAM; }
 DEVICE int column(int, int i) {
     const int unit = unit_of(i), second = i % 2;
     if (unit < TURNING) return INTERLEAVED && !WITHIN_PACKS ? 2 * unit + second : (unit + second * TURNING) * PACK;
-    return unit < TURNING + PASSING ? (TURNING + unit + second * PASSING) * PACK : SIZE;
+    return unit < TURNING + PASSING ? (TURNING + unit + second * PASSING) * PACK : WIDTH;
 }
 
 struct Head : Row {
     // The packs that share angles, and how many those are.
     static constexpr int SHARING = WITHIN_PACKS ? 1 : 2, ANGLES = PACK * SHARING / 2;
-    Pack<Table, ANGLES> cos[PACKS / SHARING], sin[PACKS / SHARING];
+    const Table *cos, *sin;
     float direction;
+
+    static DEVICE int first_pair(int i) { return WITHIN_PACKS ? column(0, i) / 2 : unit_of(i) * PACK; }
 
     DEVICE void finish(Share<T>& head) const {
         UNROLL for (int i = 0; i < PACKS; i += SHARING) {
             if (unit_of(i) >= TURNING) continue;
             Floats<PACK> packs[2] = {head[i], head[i + SHARING - 1]};
-            const Floats<ANGLES> cosines = cos[i / SHARING].widened(), sines = sin[i / SHARING].widened();
+            const Floats<ANGLES> cosines = load<ANGLES>(cos + first_pair(i)), sines = load<ANGLES>(sin + first_pair(i));
             UNROLL for (int j = 0; j < ANGLES; j++) {
                 float &first = packs[0][WITHIN_PACKS ? 2 * j : j], &second = packs[SHARING - 1][WITHIN_PACKS ? 2 * j + 1 : j];
                 const float a = first, b = second, sine = sines[j] * direction;
@@ -45,25 +47,18 @@ struct Head : Row {
 struct Turn {
     Scaling scaling;
     Heads<const T> input, upstream;
-    Heads<T> out;
     Heads<const Table> cos, sin;
-    i64 outer, inner, blocks;
+    Rows<T> out;
+    Divisor outer, inner;
+    i64 blocks;
     float* partial;
     Number direction;
 
-    // Loads the angles at once, so that they arrive with the head.
-    DEVICE Head row(i64 index) const {
-        index = min(index, scaling.rows - 1);
-        const i64 near = split_off(index, inner), far = split_off(index, outer);
-        const auto at = [&](const auto& heads) { return heads.tokens(index, far)[near]; };
-        Head head = {{at(input), nullptr, at(upstream), {at(out), nullptr}}, {}, {}, direction};
-        UNROLL for (int i = 0; i < PACKS; i += head.SHARING) {
-            if (unit_of(i) >= TURNING) continue;
-            const int pair = WITHIN_PACKS ? column(0, i) / 2 : unit_of(i) * PACK;
-            head.cos[i / head.SHARING].load(at(cos) + pair);
-            head.sin[i / head.SHARING].load(at(sin) + pair);
-        }
-        return head;
+    DEVICE Head row(u32 index) const {
+        u32 batch = min(index, u32(scaling.rows - 1));
+        const u32 near = inner.split_off(batch), far = outer.split_off(batch);
+        const auto at = [&](const auto& heads) { return heads.tokens(batch, far)[near]; };
+        return {{at(input), nullptr, at(upstream), {out[index], nullptr}}, at(cos), at(sin), direction};
     }
 };
 
@@ -73,9 +68,9 @@ DEVICE void run(const Turn& turn, i64 block) {
         if (index >= turn.scaling.rows) return;
         const Head head = turn.row(index);
         Share<T> values;
-        values.load(head.x, 0, SIZE);
+        values.load(head.x, 0, WIDTH);
         head.finish(values);
-        values.store(head.outputs[0], 0, SIZE);
+        values.store(head.outputs[0], 0, WIDTH);
     } else if constexpr (STAGE == NORM_FORWARD) {
         normalise(turn, block);
     } else {
@@ -83,8 +78,11 @@ DEVICE void run(const Turn& turn, i64 block) {
     }
 }
 
-KERNEL(THREADS, MIN_BLOCKS) rope(const __grid_constant__ Turn first, const __grid_constant__ Turn second) {
+// `share` is the first turn's share of the blocks, in units of 2⁻³². The two advance through the tokens together,
+// so that the tables come from memory once.
+KERNEL(THREADS, MIN_BLOCKS) rope(const __grid_constant__ Turn first, const __grid_constant__ Turn second, u64 share) {
     await_earlier_kernels();
-    if (blockIdx.x < first.blocks) run(first, blockIdx.x);
-    else run(second, blockIdx.x - first.blocks);
+    const u32 earlier = blockIdx.x * share >> 32;
+    if ((blockIdx.x + 1) * share >> 32 > earlier) run(first, earlier);
+    else run(second, blockIdx.x - earlier);
 }

@@ -20,7 +20,7 @@ use proptest::{prelude::*, sample::select};
 use crate::Op;
 
 /// Every op.
-pub static OPS: [Op; 34] = [
+pub static OPS: [Op; 35] = [
     loss::logits::PLAIN,
     loss::logits::UNREDUCED,
     loss::logits::OPTIONS,
@@ -37,6 +37,7 @@ pub static OPS: [Op; 34] = [
     rope::PLAIN,
     rope::INTERLEAVED,
     rope::PARTIAL,
+    rope::IN_PLACE,
     rope::VISION,
     rope::NORMED,
     swiglu::PLAIN,

@@ -12,8 +12,6 @@ use crate::{
     case::{all, column_sums, part, row, shared},
 };
 
-const KINDS: [Kind; 4] = [Kind::Rms, Kind::AddRms, Kind::GatedRms, Kind::Layer];
-
 pub const RMS: Op = Op {
     shapes: |device| match device {
         Device::Cpu => &[&[4096, 4096], &[64, 1024]],
@@ -31,10 +29,10 @@ pub const LAYER: Op = op::<3>("layer_norm");
 const fn op<const KIND: usize>(name: &'static str) -> Op {
     Op {
         name,
-        cases: |dtype| all(Norm::cases(KINDS[KIND], dtype)),
+        cases: |dtype| all(Norm::cases(Kind::ALL[KIND], dtype)),
         arbitrary: |dtype| {
             let case = move |(rows, width, parameters, options, has): (_, _, _, _, [bool; 2])| {
-                let base = Norm::plain(KINDS[KIND], rows, width, dtype);
+                let base = Norm::plain(Kind::ALL[KIND], rows, width, dtype);
                 let has_weight = has[0] || matches!(base.kind, Kind::AddRms | Kind::GatedRms);
                 shared(Norm {
                     parameters,
@@ -50,7 +48,7 @@ const fn op<const KIND: usize>(name: &'static str) -> Op {
         },
         large: |device| {
             let rows = if device == Device::Cpu { 524_289 } else { 1_048_577 };
-            let base = Norm::plain(KINDS[KIND], rows, 4096, DType::Bf16);
+            let base = Norm::plain(Kind::ALL[KIND], rows, 4096, DType::Bf16);
             match base.kind {
                 Kind::Rms => all([Norm { fill: Fill::Constant(1.0), ..base }, base]),
                 Kind::Layer => all([base]),
@@ -64,8 +62,8 @@ const fn op<const KIND: usize>(name: &'static str) -> Op {
             let &[rows, width] = shape else { return None };
             // Two leaves would each need a copy of the one gradient, which the values inside a model do not.
             let case = Norm {
-                side_frozen: KINDS[KIND] == Kind::AddRms,
-                ..Norm::plain(KINDS[KIND], rows, width, dtype)
+                side_frozen: Kind::ALL[KIND] == Kind::AddRms,
+                ..Norm::plain(Kind::ALL[KIND], rows, width, dtype)
             };
             let passes = if matches!(case.kind, Kind::AddRms | Kind::GatedRms) { 8 } else { 5 };
             Some(Benchmark { case: shared(case), bytes: passes * rows * width * dtype.size(), flops: 0 })

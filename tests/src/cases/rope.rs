@@ -1,8 +1,8 @@
 use backfuse::{
-    DType, Device, NormOptions, Pairing, Result, RopeOptions, RopeTables, Var,
+    Context, DType, Device, NormOptions, Pairing, Result, RopeOptions, RopeTables, Var,
     ops::{
         norm::reference::{self as norm, Formula, Kind, Row},
-        rope::reference,
+        rope::{backward, forward, reference},
     },
     rms_norm_rope, rope_with,
 };
@@ -44,6 +44,24 @@ pub const VISION: Op = Op {
     },
     ..op::<3>("rope_vision")
 };
+/// [`PARTIAL`] for a caller that gives up q, k and their upstream gradients, as Liger-Kernel's callers do.
+pub const IN_PLACE: Op = Op {
+    name: "rope_in_place",
+    cases: |dtype| {
+        all([[2, 9, 4, 2, 256], [1, 300, 3, 1, 72]]
+            .map(|shape| Rope { in_place: true, ..VARIANTS[2](Rope::plain(shape, dtype)) }))
+    },
+    arbitrary: |dtype| {
+        Rope::arbitrary(dtype).prop_map(|case| shared(Rope { norm: None, in_place: true, ..case })).boxed()
+    },
+    benchmark: |shape, dtype| {
+        let shape @ [batch, tokens, q_heads, k_heads, _] = shape.try_into().ok()?;
+        let case = VARIANTS[2](Rope::plain(shape, dtype));
+        let bytes = 4 * batch * tokens * (q_heads + k_heads) * case.rotary * dtype.size();
+        Some(Benchmark { case: shared(GivenUp(case)), bytes, flops: 0 })
+    },
+    ..PARTIAL
+};
 pub const NORMED: Op = op::<4>("norm_rope");
 
 const fn op<const VARIANT: usize>(name: &'static str) -> Op {
@@ -64,6 +82,7 @@ const fn op<const VARIANT: usize>(name: &'static str) -> Op {
             let options = [
                 Rope { table: DType::F32, half_width: true, ..base },
                 Rope { per_sample: true, axes: Axes::TokensFirst, head_axis: true, ..base },
+                Rope { size: 160, rotary: 72, in_place: true, ..base },
                 Rope { size: 7, rotary: 4, head_axis: true, ..base },
                 Rope {
                     size: 88,
@@ -124,6 +143,8 @@ struct Rope {
     half_width: bool,
     /// Whether tables that have a batch axis, where the heads do, have a head axis too.
     head_axis: bool,
+    /// If so, it works on copies, and gets copies of its upstream gradients.
+    in_place: bool,
 }
 
 impl Rope {
@@ -142,6 +163,7 @@ impl Rope {
             per_sample: false,
             half_width: false,
             head_axis: false,
+            in_place: false,
         }
     }
 
@@ -152,7 +174,7 @@ impl Rope {
             select(&[Pairing::Half, Pairing::Interleaved][..]),
         );
         let norm = (super::norm::options(), same_or_f32(dtype));
-        (shape, forms, norm, same_or_f32(dtype), any::<[bool; 3]>())
+        (shape, forms, norm, same_or_f32(dtype), any::<[bool; 4]>())
             .prop_map(
                 move |(
                     (batch, tokens, q_heads, k_heads, pairs, rest),
@@ -161,7 +183,7 @@ impl Rope {
                     table,
                     flags,
                 )| {
-                    let ([per_sample, half_width, head_axis], rotary) = (flags, 2 * pairs);
+                    let ([per_sample, half_width, head_axis, in_place], rotary) = (flags, 2 * pairs);
                     let plain = Rope::plain([batch, tokens, q_heads, k_heads, rotary + rest], dtype);
                     Rope {
                         rotary,
@@ -172,6 +194,7 @@ impl Rope {
                         per_sample,
                         half_width,
                         head_axis,
+                        in_place,
                         ..plain
                     }
                 },
@@ -224,14 +247,14 @@ impl Case for Rope {
         let [.., cos, sin] = inputs else { unreachable!("the tables come last") };
         let tables = RopeTables { cos: cos.value().clone(), sin: sin.value().clone() };
         let (rotary, tokens_first) = (self.half_width.then_some(self.rotary), self.axes != Axes::HeadsFirst);
-        let options = RopeOptions { pairing: self.pairing, rotary, tokens_first };
-        match self.norm {
-            None => rope_with(&inputs[0], &inputs[1], &tables, options),
-            Some((norm, _)) => {
-                rms_norm_rope([&inputs[0], &inputs[1]], [&inputs[2], &inputs[3]], norm, &tables, options)
-            }
-        }
-        .map(|(q, k)| vec![q, k])
+        let options = RopeOptions { pairing: self.pairing, rotary, tokens_first, in_place: self.in_place };
+        let copy = |values: &Var| if self.in_place { values.scale(1.0) } else { Ok(values.clone()) };
+        let (q, k) = (copy(&inputs[0])?, copy(&inputs[1])?);
+        let (q, k) = match self.norm {
+            None => rope_with(&q, &k, &tables, options)?,
+            Some((norm, _)) => rms_norm_rope([&q, &k], [&inputs[2], &inputs[3]], norm, &tables, options)?,
+        };
+        Ok(vec![copy(&q)?, copy(&k)?])
     }
 
     fn reference(&self, inputs: &[Vec<Real>], upstream: &[Vec<Real>]) -> Expected {
@@ -276,6 +299,45 @@ impl Case for Rope {
             case,
             inputs: [vec![q.clone(), k.clone()], weights, vec![table; 2]].concat(),
             outputs: vec![Some(q), Some(k)],
+        })
+    }
+}
+
+/// Forward and backward in place, without the engine, which would not overwrite a caller's upstream gradient.
+/// Its inputs are q, k, the upstream gradients and the tables.
+#[derive(Debug)]
+struct GivenUp(Rope);
+
+impl Case for GivenUp {
+    fn operands(&self) -> Vec<Operand> {
+        let operands = self.0.operands();
+        let frozen = [&operands[..2], &operands].concat().into_iter();
+        frozen.map(|operand| Operand { differentiable: false, ..operand }).collect()
+    }
+
+    fn run(&self, inputs: &[Var]) -> Result<Vec<Var>> {
+        let [q, k, of_q, of_k, cos, sin] = std::array::from_fn(|index| inputs[index].value());
+        let (ctx, tables) =
+            (Context::current(q.device())?, RopeTables { cos: cos.clone(), sin: sin.clone() });
+        let options = RopeOptions { in_place: true, ..RopeOptions::default() };
+        let (turned, saved) = forward(&ctx, [q, k], None, &tables, options, [true; 4])?;
+        let grads = backward(&ctx, &saved, [Some(of_q), Some(of_k)], [true; 2])?;
+        Ok(turned.into_iter().chain(grads.into_iter().flatten()).map(Var::from).collect())
+    }
+
+    fn reference(&self, inputs: &[Vec<Real>], _: &[Vec<Real>]) -> Expected {
+        let Expected { outputs, grads } =
+            self.0.reference(&[&inputs[..2], &inputs[4..]].concat(), &inputs[2..4]);
+        Expected { outputs: [outputs, grads].concat(), grads: Vec::new() }
+    }
+
+    fn window(&self, at: f64) -> Option<Window> {
+        let Window { inputs, outputs, .. } = self.0.window(at)?;
+        let case = Box::new(GivenUp(Rope { batch: 1, tokens: self.0.tokens.min(3), ..self.0 }));
+        Some(Window {
+            case,
+            inputs: [&inputs[..2], &inputs].concat(),
+            outputs: [outputs.clone(), outputs].concat(),
         })
     }
 }

@@ -1,6 +1,6 @@
 use backfuse_norm::Options as NormOptions;
 use backfuse_rope::{HeadNorm, Options, Saved, Tables, backward, forward};
-use backfuse_tensor::Result;
+use backfuse_tensor::{Result, Tensor};
 
 use crate::{Var, apply_many};
 
@@ -42,7 +42,11 @@ fn rotate(
             let norm = norm.map(|options| HeadNorm { weights: [q_weight, k_weight], options });
             forward(ctx, [q, k], norm, tables, options, needs)
         },
-        |ctx, saved, upstream, _| backward(ctx, saved, upstream).map(super::or_zero),
+        |ctx, saved, upstream, _| {
+            // The engine drops its handle next, so nothing can see such a gradient change.
+            let given_up = upstream.map(|upstream| upstream.is_some_and(Tensor::is_exclusive));
+            backward(ctx, saved, upstream, given_up).map(super::or_zero)
+        },
     )?;
     Ok(rotated.into())
 }

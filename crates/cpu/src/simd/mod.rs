@@ -18,12 +18,19 @@ pub use wide::Wide;
 
 use std::marker::PhantomData;
 
+use backfuse_core::DType;
 use macerator::WithSimd;
 
 /// One task's worth of vector work.
 pub trait Kernel {
     /// Does the work. Must be `#[inline(always)]`.
     fn run<S: Simd>(self, vectors: Vectors<S>);
+}
+
+/// As [`Kernel`], compiled for each float dtype. Slices that are [`fixed`](crate::Floats::fixed) to it need no branch.
+pub trait TypedKernel {
+    /// Does the work, with `dtype` a constant. Must be `#[inline(always)]`.
+    fn run<S: Simd>(self, vectors: Vectors<S>, dtype: DType);
 }
 
 /// Proof that the instruction set `S` is present, and the way to loads and stores.
@@ -52,6 +59,23 @@ pub fn run(stores: Stores, kernel: impl Kernel) {
     #[cfg(target_arch = "x86_64")]
     if stores == Stores::Streaming {
         x86::finish_streaming();
+    }
+}
+
+/// As [`run`]. Each dtype gets a function of its own, since one for all would take minutes to compile.
+#[inline]
+pub fn run_typed(stores: Stores, dtype: DType, kernel: impl TypedKernel) {
+    struct Typed<K, const INDEX: usize>(K);
+    impl<K: TypedKernel, const INDEX: usize> Kernel for Typed<K, INDEX> {
+        #[inline(always)]
+        fn run<S: Simd>(self, vectors: Vectors<S>) {
+            self.0.run(vectors, DType::FLOATS[INDEX]);
+        }
+    }
+    match DType::FLOATS.iter().position(|&float| float == dtype) {
+        Some(0) => run(stores, Typed::<_, 0>(kernel)),
+        Some(1) => run(stores, Typed::<_, 1>(kernel)),
+        _ => run(stores, Typed::<_, 2>(kernel)),
     }
 }
 

@@ -3,23 +3,26 @@ use backfuse_cpu::{
     parallel::{self, if_wanted},
     simd::{self, Kernel, Simd, Stores, Vectors},
 };
-use backfuse_tensor::{Reader, Result, Tensor};
+use backfuse_tensor::{Reader, Result};
 
 use super::{MOST_CHOSEN, MOST_EXPERTS, Options, Pass};
 
 pub(super) fn run(pass: &Pass) -> Result<()> {
-    let (logits, upstream) = (pass.logits.read()?, pass.upstream.as_ref().map(Tensor::read).transpose()?);
-    let (logits, upstream, options) = (logits.matrix(), upstream.as_ref().map(Reader::matrix), pass.options);
-    let (mut out, mut experts) = (pass.out.write()?, pass.experts.as_ref().map(Tensor::write).transpose()?);
-    let (work, width) =
-        (logits.cols * options.top_k, if upstream.is_some() { logits.cols } else { options.top_k });
+    let (logits, options, mut out) = (pass.logits.read()?, pass.options, pass.out.write()?);
+    let (logits, top_k) = (logits.matrix(), options.top_k);
+    let (upstream, given, mut chosen) = match &pass.upstream {
+        Some(upstream) => (Some(upstream.read()?), Some(pass.experts.read()?), None),
+        None => (None, None, Some(pass.experts.write()?)),
+    };
+    let backward = upstream.as_ref().map(Reader::matrix).zip(given.as_ref().map(Reader::elements));
+    let (work, width) = (logits.cols * top_k, if backward.is_some() { logits.cols } else { top_k });
     let height = parallel::rows_per_task(work);
-    let experts = if_wanted(experts.as_mut().map(|all| all.elements().chunks_mut(height * options.top_k)));
+    let experts = if_wanted(chosen.as_mut().map(|all| all.elements().chunks_mut(height * top_k)));
     let tasks = out.floats().chunks(height * width).zip(experts).enumerate();
     parallel::for_each(parallel::workers(logits.rows * work), tasks, |(task, (out, experts))| {
         simd::run(
             Stores::Cached,
-            Task { logits, upstream, options, first: task * height, width, out, experts },
+            Task { logits, backward, options, first: task * height, width, out, experts },
         );
     });
     Ok(())
@@ -27,7 +30,8 @@ pub(super) fn run(pass: &Pass) -> Result<()> {
 
 struct Task<'a> {
     logits: Matrix<'a>,
-    upstream: Option<Matrix<'a>>,
+    /// The upstream gradient, and the experts that forward chose.
+    backward: Option<(Matrix<'a>, &'a [i32])>,
     options: Options,
     first: usize,
     /// Of `out`'s rows.
@@ -36,12 +40,26 @@ struct Task<'a> {
     experts: Option<&'a mut [i32]>,
 }
 
-/// Larger for a better expert, and never the same for two.
+/// With a negative number's other bits flipped, floats order as integers do. Adding 0 turns -0 into 0.
 #[inline(always)]
-fn rank(logit: f32, expert: usize) -> i64 {
-    // With a negative number's other bits flipped, floats order as integers do. Adding 0 turns -0 into 0.
+fn rank(logit: f32) -> i32 {
     let bits = if logit.is_nan() { i32::MAX } else { (logit + 0.0).to_bits() as i32 };
-    i64::from(bits ^ (bits >> 31 & i32::MAX)) << 32 | i64::from(!(expert as u32))
+    bits ^ (bits >> 31 & i32::MAX)
+}
+
+/// The first place of the best rank, which is then the worst. It has no branch to mispredict.
+#[inline(always)]
+fn take_best(ranks: &mut [i32]) -> usize {
+    let (mut best, mut first) = (i32::MIN, u32::MAX);
+    for &rank in &*ranks {
+        best = best.max(rank);
+    }
+    for (place, &rank) in ranks.iter().enumerate() {
+        first = first.min(place as u32 | u32::from(rank != best).wrapping_neg());
+    }
+    let first = first as usize;
+    ranks[first] = i32::MIN;
+    first
 }
 
 impl Kernel for Task<'_> {
@@ -53,15 +71,15 @@ impl Kernel for Task<'_> {
         for (index, mut out) in self.out.chunks(self.width).enumerate() {
             let logits = self.logits.row(self.first + index);
             vectors.convert(logits, 1.0, &mut (&mut *values).into());
-            (0..count).for_each(|expert| ranks[expert] = rank(values[expert], expert));
-            // Each round takes the best rank below the last, without a branch to mispredict.
-            let (mut chosen, mut chances, mut last) = ([0; MOST_CHOSEN], [0.0; MOST_CHOSEN], None);
+            for (own, &logit) in ranks.iter_mut().zip(&*values) {
+                *own = rank(logit);
+            }
+            let (mut chosen, mut chances) = ([0; MOST_CHOSEN], [0.0; MOST_CHOSEN]);
             for slot in 0..top_k {
-                let bound = last.map_or(i64::MAX, |last: i64| last - 1);
-                let best = ranks
-                    .iter()
-                    .fold(i64::MIN, |best, &rank| best.max(if rank <= bound { rank } else { i64::MIN }));
-                (chosen[slot], last) = (!(best as u32) as usize, Some(best));
+                chosen[slot] = match self.backward {
+                    Some((_, given)) => given[(self.first + index) * top_k + slot] as usize,
+                    None => take_best(ranks),
+                };
                 chances[slot] = values[chosen[slot]];
             }
             let (chosen, chances, largest) = (&chosen[..top_k], &mut chances[..top_k], values[chosen[0]]);
@@ -71,7 +89,7 @@ impl Kernel for Task<'_> {
             }
             chances.iter_mut().for_each(|chance| *chance /= total);
 
-            let Some(upstream) = self.upstream.map(|all| all.row(self.first + index)) else {
+            let Some(upstream) = self.backward.map(|(all, _)| all.row(self.first + index)) else {
                 vectors.convert((&*chances).into(), 1.0, &mut out);
                 let experts = self.experts.iter_mut().flat_map(|all| &mut all[index * top_k..]);
                 experts.zip(chosen).for_each(|(out, &expert)| *out = expert as i32);

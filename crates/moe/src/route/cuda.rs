@@ -19,8 +19,9 @@ pub fn program(dtype: DType, experts: usize) -> Program {
 pub(super) fn run(stream: &Arc<Stream>, pass: &Pass) -> Result<()> {
     let (tokens, count) = (pass.logits.shape()[0], pass.logits.shape()[1]);
     let inputs = [pass.logits.rows_arg(stream)?, Tensor::optional_rows_arg(pass.upstream.as_ref(), stream)?];
-    let outputs =
-        [pass.out.address_mut(stream)?, Tensor::optional_address_mut(pass.experts.as_ref(), stream)?];
+    let experts =
+        if pass.upstream.is_some() { pass.experts.address(stream) } else { pass.experts.address_mut(stream) };
+    let outputs = [pass.out.address_mut(stream)?, experts?];
     let arg = ((inputs, outputs), ([tokens, count, pass.options.top_k], pass.options.renormalise));
     let grid = Grid::early(tokens.div_ceil(THREADS / 32), THREADS);
     // SAFETY: each tensor has a dense row for each token, and the outputs have no gaps.

@@ -31,6 +31,7 @@ impl Options {
 /// What [`backward`] needs.
 pub struct Saved {
     logits: SavedTensor,
+    experts: SavedTensor,
     options: Options,
 }
 
@@ -42,8 +43,8 @@ struct Pass {
     upstream: Option<Tensor>,
     /// The weights in forward, and the logits' gradient in backward.
     out: Tensor,
-    /// In forward.
-    experts: Option<Tensor>,
+    /// Written by forward, and read by backward.
+    experts: Tensor,
 }
 
 /// For `logits [.., experts]`: the weights `[.., top_k]` in their dtype, and the chosen experts as i32, best first.
@@ -67,26 +68,32 @@ pub fn forward(ctx: &Context, logits: &Tensor, options: Options) -> Result<([Ten
     )?;
     let shape = chosen_shape(logits, options);
     let (weights, chosen) = (ctx.empty(&shape, logits.dtype())?, ctx.empty(&shape, DType::I32)?);
-    let (out, experts) = (weights.clone(), Some(chosen.clone()));
+    let (out, experts) = (weights.clone(), chosen.clone());
     Pass { logits: as_matrix(ctx, logits, 1)?, options, upstream: None, out, experts }.run(ctx)?;
-    Ok(([weights, chosen], Saved { logits: logits.save(), options }))
+    let saved = Saved { logits: logits.save(), experts: chosen.save(), options };
+    Ok(([weights, chosen], saved))
 }
 
 impl Saved {
     /// Fails if [`backward`] would refuse.
     pub fn check(&self) -> Result<()> {
-        self.logits.check(OP)
+        self.logits.check(OP).and(self.experts.check(OP))
     }
 }
 
-/// The logits' gradient, from that of the weights. It chooses the experts again.
+/// The logits' gradient, from that of the weights.
 pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<Tensor> {
     let (check, logits) = (ctx.begin("route_backward", upstream), saved.logits.get(ctx, OP)?);
     check.shape("upstream", upstream, &chosen_shape(&logits, saved.options))?;
     check.dtype("upstream", upstream, logits.dtype())?;
     let (out, upstream) = (ctx.empty_like(&logits)?, Some(as_matrix(ctx, upstream, 1)?));
-    let pass =
-        Pass { logits: as_matrix(ctx, &logits, 1)?, options: saved.options, upstream, out, experts: None };
+    let pass = Pass {
+        logits: as_matrix(ctx, &logits, 1)?,
+        options: saved.options,
+        upstream,
+        out,
+        experts: saved.experts.get(ctx, OP)?,
+    };
     pass.run(ctx).map(|()| pass.out)
 }
 

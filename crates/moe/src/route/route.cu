@@ -29,7 +29,9 @@ KERNEL(THREADS) route(const __grid_constant__ Pass pass) {
         values[i] = i * 32 + lane < count ? widen(logits[i * 32 + lane]) : -infinity();
         ranks[i] = i * 32 + lane < count ? rank(values[i]) : TAKEN;
     }
-    for (int slot = 0; slot < pass.top_k; slot++) {
+    const bool has_slot = lane < pass.top_k;
+    if (pass.upstream.first && has_slot) own = pass.experts[token * pass.top_k + lane];
+    for (int slot = 0; !pass.upstream.first && slot < pass.top_k; slot++) {
         int best = TAKEN, expert = count;
         UNROLL for (int i = 0; i < PER_LANE; i++) best = max(best, ranks[i]);
         best = __reduce_max_sync(ALL_LANES, best);
@@ -39,7 +41,6 @@ KERNEL(THREADS) route(const __grid_constant__ Pass pass) {
         if (lane == slot) own = expert;
     }
 
-    const bool has_slot = lane < pass.top_k;
     const float logit = widen(logits[own]), largest = __shfl_sync(ALL_LANES, logit, 0);
     float chance = has_slot ? exp_fast(logit - largest) : 0.f, total = 0.f;
     UNROLL for (int i = 0; i < PER_LANE; i++) total += values[i] = exp_fast(values[i] - largest);

@@ -7,8 +7,9 @@ use std::ops::Range;
 use backfuse_cpu::{
     Matrix, MatrixMut,
     parallel::{self, if_wanted},
-    simd::{self, Kernel, Simd, Stores, Vectors},
+    simd::{self, Simd, Stores, TypedKernel, Vectors},
 };
+use backfuse_elementwise::{accumulate, full};
 use backfuse_tensor::{Context, DType, Reader, Result, Tensor};
 
 use self::row::{Normaliser, Row};
@@ -22,8 +23,14 @@ pub fn group_height(rows: usize, width: usize) -> usize {
     parallel::rows_per_task(width).max(rows.div_ceil(MOST_GROUPS))
 }
 
-pub(crate) fn forward(pass: &Pass) -> Result<()> {
-    run(pass, parallel::rows_per_task(pass.x.shape()[1]), &[None, None])
+/// `offset + parameter` in f32, where an absent one is zeros.
+pub fn widened(ctx: &Context, parameter: Option<&Tensor>, offset: f32, width: usize) -> Result<Tensor> {
+    let sums = full(ctx, &[width], DType::F32, offset)?;
+    parameter.map_or(Ok(()), |parameter| accumulate(ctx, &sums, parameter)).map(|()| sums)
+}
+
+pub(crate) fn forward(ctx: &Context, pass: &Pass) -> Result<()> {
+    run(ctx, pass, parallel::rows_per_task(pass.x.shape()[1]), &[None, None])
 }
 
 /// Returns the partial `sums` that are wanted, with a row for each group of rows.
@@ -32,16 +39,19 @@ pub(crate) fn backward(ctx: &Context, pass: &Pass, sums: [bool; 2]) -> Result<[O
     let height = group_height(rows, width);
     let partials =
         both(sums, |wanted| wanted.then(|| ctx.empty(&[rows.div_ceil(height), width], DType::F32)))?;
-    run(pass, height, &partials).map(|()| partials)
+    run(ctx, pass, height, &partials).map(|()| partials)
 }
 
-fn run(pass: &Pass, height: usize, partials: &[Option<Tensor>; 2]) -> Result<()> {
+fn run(ctx: &Context, pass: &Pass, height: usize, partials: &[Option<Tensor>; 2]) -> Result<()> {
     let (rows, width, x) = (pass.x.shape()[0], pass.x.shape()[1], pass.x.read()?);
     let [side, upstream] = both([&pass.side, &pass.upstream], |input| input.as_ref().map(Tensor::read))?;
-    let parameters = both(pass.parameters.each_ref(), |vector| vector.as_ref().map(Tensor::read))?;
-    let [weight, bias] = parameters.each_ref().map(|vector| vector.as_ref().map(Reader::floats));
+    let gains = widened(ctx, pass.parameters[0].as_ref(), pass.formula.offset, width)?;
+    let has_bias = pass.formula.kind == Kind::Layer && upstream.is_none();
+    let bias = has_bias.then(|| widened(ctx, pass.parameters[1].as_ref(), 0.0, width)).transpose()?;
+    let (gains, bias) = (gains.read()?, bias.as_ref().unwrap_or(&gains).read()?);
     let ahead = (x.matrix().pitch * pass.formula.dtype.size()).max(4096);
-    let normaliser = Normaliser { formula: pass.formula, weight, bias, ahead };
+    let normaliser =
+        Normaliser { formula: pass.formula, gains: gains.elements(), bias: bias.elements(), ahead };
     let (x, upstream) = (x.matrix(), upstream.as_ref().map(Reader::matrix));
     let side = side.as_ref().map_or(x, Reader::matrix);
 
@@ -57,7 +67,13 @@ fn run(pass: &Pass, height: usize, partials: &[Option<Tensor>; 2]) -> Result<()>
     parallel::for_each(parallel::workers(rows * width), tasks, |(start, (outputs, sums))| {
         let (rows, outputs, sums) = (start..rows.min(start + height), outputs.into(), sums.into());
         let task = Task { normaliser, x, side, upstream, rows, outputs, sums };
-        simd::run(Stores::for_output(pass.x.bytes()), task);
+        let (stores, dtype) = (Stores::for_output(pass.x.bytes()), pass.formula.dtype);
+        match pass.formula.kind {
+            Kind::Rms => simd::run_typed(stores, dtype, OfKind::<0>(task)),
+            Kind::AddRms => simd::run_typed(stores, dtype, OfKind::<1>(task)),
+            Kind::GatedRms => simd::run_typed(stores, dtype, OfKind::<2>(task)),
+            Kind::Layer => simd::run_typed(stores, dtype, OfKind::<3>(task)),
+        }
     });
     Ok(())
 }
@@ -72,32 +88,23 @@ struct Task<'a> {
     sums: [Option<&'a mut [f32]>; 2],
 }
 
-impl Kernel for Task<'_> {
-    #[inline(always)]
-    fn run<S: Simd>(self, vectors: Vectors<S>) {
-        match self.normaliser.formula.kind {
-            Kind::Rms => self.run_as(Kind::Rms, vectors),
-            Kind::AddRms => self.run_as(Kind::AddRms, vectors),
-            Kind::GatedRms => self.run_as(Kind::GatedRms, vectors),
-            Kind::Layer => self.run_as(Kind::Layer, vectors),
-        }
-    }
-}
+/// A task whose kind, by its discriminant, is a constant.
+struct OfKind<'a, const KIND: usize>(Task<'a>);
 
-impl Task<'_> {
+impl<const KIND: usize> TypedKernel for OfKind<'_, KIND> {
     #[inline(always)]
-    fn run_as<S: Simd>(mut self, kind: Kind, vectors: Vectors<S>) {
-        let mut normaliser = self.normaliser;
-        normaliser.formula.kind = kind;
-        self.sums.iter_mut().flatten().for_each(|sums| sums.fill(0.0));
-        for (index, at) in self.rows.enumerate() {
-            let [first, second] = &mut self.outputs;
+    fn run<S: Simd>(self, vectors: Vectors<S>, dtype: DType) {
+        let Task { mut normaliser, x, side, upstream, rows, mut outputs, mut sums } = self.0;
+        (normaliser.formula.kind, normaliser.formula.dtype) = (Kind::ALL[KIND], dtype);
+        sums.iter_mut().flatten().for_each(|sums| sums.fill(0.0));
+        for (index, at) in rows.enumerate() {
+            let [first, second] = &mut outputs;
             let outputs =
                 [first.as_mut().map(|all| all.row(index)), second.as_mut().map(|all| all.row(index))];
-            let row = Row { x: self.x.row(at), side: self.side.row(at), outputs };
-            match self.upstream {
+            let row = Row { x: x.row(at), side: side.row(at), outputs };
+            match upstream {
                 None => normaliser.forward(vectors, row),
-                Some(upstream) => normaliser.backward(vectors, row, upstream.row(at), &mut self.sums),
+                Some(upstream) => normaliser.backward(vectors, row, upstream.row(at), &mut sums),
             }
         }
     }

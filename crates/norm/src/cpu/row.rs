@@ -1,9 +1,10 @@
-//! One row of a norm. Callers fix the formula's kind, so that each kind compiles to loops of its own.
+//! One row of a norm. Callers fix the formula's kind and dtype, so that each compiles to loops of its own.
 
 use backfuse_cpu::{
     Floats, FloatsMut,
     simd::{Block, Simd, Vectors, Wide},
 };
+use backfuse_tensor::DType;
 
 use crate::{
     Casting,
@@ -15,8 +16,10 @@ use crate::{
 #[expect(missing_docs, reason = "the names say it")]
 pub struct Normaliser<'a> {
     pub formula: Formula,
-    pub weight: Option<Floats<'a>>,
-    pub bias: Option<Floats<'a>>,
+    /// The offset plus the weight.
+    pub gains: &'a [f32],
+    /// Only LayerNorm's forward reads it.
+    pub bias: &'a [f32],
     /// Bytes from a row to one that is far enough ahead to be fetched in time.
     pub ahead: usize,
 }
@@ -29,12 +32,24 @@ pub struct Row<'a> {
     pub outputs: [Option<FloatsMut<'a>>; 2],
 }
 
+impl Row<'_> {
+    #[inline(always)]
+    fn fixed(self, dtype: DType, width: usize) -> Self {
+        let [first, second] = self.outputs;
+        let outputs = [first.map(|row| row.fixed(dtype, width)), second.map(|row| row.fixed(dtype, width))];
+        Row { x: self.x.fixed(dtype, width), side: self.side.fixed(dtype, width), outputs }
+    }
+}
+
 impl Normaliser<'_> {
     /// Writes the outputs.
     #[inline(always)]
     pub fn forward<S: Simd>(&self, vectors: Vectors<S>, row: Row<'_>) {
-        let Row { x, side, outputs: [Some(mut normed), mut summed] } = row else { return };
         let Formula { kind, dtype, .. } = self.formula;
+        let Row { x, side, outputs: [Some(mut normed), mut summed] } = row.fixed(dtype, self.gains.len())
+        else {
+            return;
+        };
         let (centre, mut squares) = (self.centre(vectors, x), vectors.splat(0.0));
         vectors.blocks(
             x.count(),
@@ -68,8 +83,8 @@ impl Normaliser<'_> {
                 if kind == Kind::GatedRms {
                     value = value * (block.load(side) * block.load(side).sigmoid());
                 }
-                if let (Kind::Layer, Some(bias)) = (kind, self.bias) {
-                    value += block.load(bias);
+                if kind == Kind::Layer {
+                    value += block.load(self.bias);
                 }
                 block.emit(normed, value);
             },
@@ -85,8 +100,11 @@ impl Normaliser<'_> {
         upstream: Floats<'_>,
         [weight_sums, bias_sums]: &mut [Option<&mut [f32]>; 2],
     ) {
-        let (Row { x, side, outputs: [mut grad_x, mut grad_gate] }, kind) = (row, self.formula.kind);
-        let (width, centre, one) = (x.count(), self.centre(vectors, x), vectors.splat(1.0));
+        let (Formula { kind, dtype, .. }, width) = (self.formula, self.gains.len());
+        let Row { x, side, outputs: [mut grad_x, mut grad_gate] } = row.fixed(dtype, width);
+        let (upstream, centre, one) =
+            (upstream.fixed(dtype, width), self.centre(vectors, x), vectors.splat(1.0));
+        let mut weight_sums = weight_sums.as_mut().map(|sums| &mut sums[..width]);
         let [mut squares, mut products, mut total] = [vectors.splat(0.0); 3];
         vectors.blocks(
             width,
@@ -97,7 +115,7 @@ impl Normaliser<'_> {
                 if kind == Kind::GatedRms {
                     m = m * (block.load(side) * block.load(side).sigmoid());
                 }
-                m = m * self.gain(vectors, block);
+                m = m * block.load(self.gains);
                 (squares, products, total) = (x.mul_add(x, squares), m.mul_add(x, products), total + m);
             },
         );
@@ -124,10 +142,10 @@ impl Normaliser<'_> {
                     dy = dy * (gate * open);
                 }
                 if let Some(grad_x) = &mut grad_x {
-                    let grad = (dy * self.gain(vectors, block) - along_ones - x * along_x) * r;
+                    let grad = (dy * block.load(self.gains) - along_ones - x * along_x) * r;
                     block.emit(grad_x, if kind == Kind::AddRms { grad + block.load(side) } else { grad });
                 }
-                if let Some(sums) = weight_sums {
+                if let Some(sums) = &mut weight_sums {
                     block.keep(sums, dy.mul_add(normalised, block.load(&**sums)));
                 }
                 if let (Kind::Layer, Some(sums)) = (kind, &mut *bias_sums) {
@@ -169,17 +187,9 @@ impl Normaliser<'_> {
     }
 
     #[inline(always)]
-    fn gain<S: Simd>(&self, vectors: Vectors<S>, block: Block<S>) -> Wide<S> {
-        match self.weight {
-            Some(weight) => block.load(weight) + self.formula.offset,
-            None => vectors.splat(1.0),
-        }
-    }
-
-    #[inline(always)]
     fn weighted<S: Simd>(&self, vectors: Vectors<S>, block: Block<S>, normalised: Wide<S>) -> Wide<S> {
         let (Formula { kind, dtype, rounds_ungated, .. }, value) =
-            (self.formula, normalised * self.gain(vectors, block));
+            (self.formula, normalised * block.load(self.gains));
         if kind == Kind::GatedRms && rounds_ungated { vectors.round(value, dtype) } else { value }
     }
 }

@@ -1,5 +1,5 @@
-// The body of every norm. A team of threads holds a row in registers; a row too wide for that is read again
-// for each step, in sweeps.
+// The body of every norm. A team of threads, or a cluster of teams, holds a row in registers. A row too wide for
+// that is read again for each step, in sweeps.
 //
 // The file that follows defines `column`, and a job with `scaling` and `row(index)`. A row is a `Row`, and may
 // hide its `finish`, which is applied to the output, and `begin`, which is applied to the upstream gradient.
@@ -7,8 +7,8 @@
 enum { RMS, ADD_RMS, GATED_RMS, LAYER };
 enum { LLAMA, GEMMA, NO_WIDENING };
 
-constexpr int TEAMS = THREADS / TEAM, SWEEP = TEAM * PACKS * PACK;
-constexpr bool HAS_SIDE = KIND == ADD_RMS || KIND == GATED_RMS;
+constexpr int TEAMS = THREADS / TEAM, SWEEP = CLUSTER * TEAM * PACKS * PACK;
+constexpr bool RESIDENT = SWEEP >= WIDTH, HAS_SIDE = KIND == ADD_RMS || KIND == GATED_RMS;
 
 // Where the thread's pack `i` of a sweep starts. It may lie past the row's end.
 DEVICE int column(int sweep, int i);
@@ -49,13 +49,13 @@ struct Row {
 struct Scaling {
     // Null for zeros.
     const W *weight, *bias;
-    i64 rows, width;
+    i64 rows;
     Number eps, offset;
 
-    DEVICE bool has_sweep(int sweep) const { return RESIDENT ? sweep == 0 : sweep < width; }
+    DEVICE float mean(float sum) const { return sum / WIDTH; }
 
     DEVICE float inverse_rms(float squares) const {
-        const float r = rsqrtf(squares / int(width) + eps);
+        const float r = rsqrtf(mean(squares) + eps);
         return CASTING == NO_WIDENING ? rounded<T>(r) : r;
     }
 
@@ -70,6 +70,25 @@ struct Scaling {
     }
 };
 
+// Sums over the threads that hold a row.
+struct RowSum {
+    Exchange<float4, THREADS, CLUSTER> exchange;
+    int turn = 0;
+
+    template <int N> DEVICE Floats<N> operator()(Floats<N> sums) {
+        if constexpr (CLUSTER == 1) {
+            return reduce_team<TEAM>(sums, Floats<N>{}, Add(), turn ^= 1);
+        } else {
+            sums = reduce_lanes<32>(sums, Add());
+            const float4* parts = exchange(make_float4(sums[0], sums[1 % N], sums[2 % N], 0.f));
+            sums = {};
+            for (int part = threadIdx.x % 32; part < exchange.PARTS; part += 32)
+                UNROLL for (int i = 0; i < N; i++) sums[i] += (&parts[part].x)[i];
+            return reduce_lanes<32>(sums, Add());
+        }
+    }
+};
+
 // A thread's share of a row's inputs.
 template <bool BACKWARD> struct Inputs {
     const Scaling& scaling;
@@ -77,12 +96,13 @@ template <bool BACKWARD> struct Inputs {
     Share<W> weight;
     int sweep, width;
     float centre;
+    RowSum sum;
 
     DEVICE Inputs(const Scaling& scaling) : scaling(scaling) {
         if constexpr (RESIDENT) load_weight(0);
     }
 
-    DEVICE void load_weight(int from) { weight.load(scaling.weight, from, scaling.weight ? scaling.width : 0); }
+    DEVICE void load_weight(int from) { weight.load(scaling.weight, from, scaling.weight ? WIDTH : 0); }
 
     template <class R> DEVICE void load(const R& row) {
         x.load(row.x, sweep, width);
@@ -101,16 +121,15 @@ template <bool BACKWARD> struct Inputs {
     }
 
     template <class R, class Visit> DEVICE void for_each_sweep(const R& row, Visit visit) {
-        for (sweep = 0; scaling.has_sweep(sweep); sweep += SWEEP) {
-            if constexpr (!RESIDENT) load(row);
-            visit();
-        }
+        if constexpr (RESIDENT) return visit();
+#pragma unroll 1
+        for (sweep = 0; sweep < WIDTH; sweep += SWEEP) load(row), visit();
     }
 
-    // Teams past the last row stay, with a width of 0, for their warp's shuffles. LayerNorm takes a step of its
+    // Teams past the last row stay, with a width of 0, for their block's sums. LayerNorm takes a step of its
     // own for the mean: a sum of raw squares would lose a small variance.
-    template <class R> DEVICE void start(const R& row, bool exists, int turn) {
-        sweep = 0, width = exists ? scaling.width : 0;
+    template <class R> DEVICE void start(const R& row, bool exists) {
+        sweep = 0, width = exists ? WIDTH : 0;
         if constexpr (RESIDENT) load(row);
         if constexpr (KIND == LAYER) {
             float total = 0.f;
@@ -118,7 +137,7 @@ template <bool BACKWARD> struct Inputs {
                 UNROLL for (int i = 0; i < PACKS; i++)
                     UNROLL for (float value : x[i].values) total += value;
             });
-            centre = reduce_team<TEAM>(total, 0.f, Add(), turn) / int(scaling.width);
+            centre = scaling.mean(sum(Floats<1>{total})[0]);
         }
     }
 
@@ -142,14 +161,14 @@ template <class Job> DEVICE void normalise(const Job& job, i64 block) {
     const i64 index = block * TEAMS + threadIdx.x / TEAM;
     const auto row = job.row(index);
     Inputs<false> in(scaling);
-    in.start(row, index < scaling.rows, 0);
+    in.start(row, index < scaling.rows);
     float squares = 0.f;
     in.for_each_sweep(row, [&] {
         if constexpr (KIND == ADD_RMS) in.x.store(row.outputs[1], in.sweep, in.width);
         UNROLL for (int i = 0; i < PACKS; i++)
             UNROLL for (float value : in.centred(i).values) squares += value * value;
     });
-    const float r = scaling.inverse_rms(reduce_team<TEAM>(squares, 0.f, Add(), 1));
+    const float r = scaling.inverse_rms(in.sum(Floats<1>{squares})[0]);
     if (in.width == 0) return;
     in.for_each_sweep(row, [&] {
         Share<W> bias;
@@ -168,22 +187,6 @@ template <class Job> DEVICE void normalise(const Job& job, i64 block) {
     });
 }
 
-// A row's sums of x², m · x and m, where m is the gradient of the normalised row.
-struct Totals {
-    float squares, products, plain;
-};
-
-DEVICE Totals swap_lanes(Totals totals, int distance) {
-    return {swap_lanes(totals.squares, distance), swap_lanes(totals.products, distance),
-            KIND == LAYER ? swap_lanes(totals.plain, distance) : 0.f};
-}
-
-struct AddTotals {
-    DEVICE Totals operator()(Totals a, Totals b) const {
-        return {a.squares + b.squares, a.products + b.products, KIND == LAYER ? a.plain + b.plain : 0.f};
-    }
-};
-
 // One block's row of partial sums of a parameter's gradient, kept in registers if the norm's rows are.
 struct Sums {
     // Null if they are not wanted.
@@ -199,16 +202,16 @@ struct Sums {
     }
 
     // Adds up the teams' sums, in a fixed order.
-    DEVICE void finish(int width) {
+    DEVICE void finish() {
         if constexpr (RESIDENT) {
             if (!row) return;
             __shared__ alignas(16) float shared[TEAMS][TEAMS > 1 ? SWEEP : 1];
             float* own = TEAMS > 1 ? shared[threadIdx.x / TEAM] : row;
             UNROLL for (int i = 0; i < PACKS; i++)
-                if (column(0, i) < width) store(own + column(0, i), held[i]);
+                if (column(0, i) < WIDTH) store(own + column(0, i), held[i]);
             if constexpr (TEAMS > 1) {
                 __syncthreads();
-                for (int col = threadIdx.x; col < width; col += THREADS) {
+                for (int col = threadIdx.x; col < WIDTH; col += THREADS) {
                     float total = 0.f;
                     for (int team = 0; team < TEAMS; team++) total += shared[team][col];
                     row[col] = total;
@@ -219,32 +222,44 @@ struct Sums {
     }
 };
 
-// Each of `blocks` takes every so many groups of rows. It starts from the last, which were touched most
+// Asks the L2 cache for a row's inputs, so that memory stays busy while few blocks compute.
+DEVICE void prefetch(const Row& row) {
+    const auto ask = [](const T* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); };
+    constexpr int LINE = 128 / sizeof(T);
+    for (int col = (blockIdx.x % CLUSTER * TEAM + threadIdx.x % TEAM) * LINE; col < WIDTH; col += CLUSTER * TEAM * LINE) {
+        ask(row.x + col), ask(row.upstream + col);
+        if constexpr (HAS_SIDE) ask(row.side + col);
+    }
+}
+
+// Each of `blocks`, or of so many clusters, takes every so many groups of rows. It starts from the last, which were touched most
 // recently and may still be in the L2 cache. `partials` are those of the weight and the bias.
 template <class Job> DEVICE void differentiate(const Job& job, i64 block, i64 blocks, float* const (&partials)[2]) {
     const Scaling& scaling = job.scaling;
-    const auto own = [&](float* all) { return all ? all + block * scaling.width : nullptr; };
+    const auto own = [&](float* all) { return all ? all + block * WIDTH : nullptr; };
     Sums of_weight = {own(partials[0])}, of_bias = {KIND == LAYER ? own(partials[1]) : nullptr};
     Inputs<true> in(scaling);
-    int turn = 0;
-    for (i64 first = block * TEAMS; first < scaling.rows; first += blocks * TEAMS, turn ^= 1) {
-        const i64 place = first + threadIdx.x / TEAM;
-        const auto row = job.row(REVERSED ? scaling.rows - 1 - min(place, scaling.rows - 1) : place);
-        in.start(row, place < scaling.rows, turn);
-        Totals totals = {};
+    for (i64 first = block * TEAMS; first < scaling.rows; first += blocks * TEAMS) {
+        const i64 index = scaling.rows - 1 - first - threadIdx.x / TEAM, next = index - blocks * TEAMS;
+        const auto row = job.row(max(index, 0ll));
+        in.start(row, index >= 0);
+        if (PREFETCHES && RESIDENT && next >= 0) prefetch(job.row(next));
+        // Of x², m · x and m, where m is the gradient of the normalised row.
+        Floats<KIND == LAYER ? 3 : 2> totals = {};
         in.for_each_sweep(row, [&] {
             UNROLL for (int i = 0; i < PACKS; i++) {
                 const Floats<PACK> x = in.centred(i), dy = in.gated(in.upstream[i], i), weight = in.weight[i];
                 UNROLL for (int j = 0; j < PACK; j++) {
                     const float m = dy[j] * (weight[j] + scaling.offset);
-                    totals = {totals.squares + x[j] * x[j], totals.products + m * x[j], totals.plain + m};
+                    totals[0] += x[j] * x[j], totals[1] += m * x[j];
+                    if constexpr (KIND == LAYER) totals[2] += m;
                 }
             }
         });
-        totals = reduce_team<TEAM>(totals, Totals{}, AddTotals(), turn);
-        const float r = scaling.inverse_rms(totals.squares);
-        const float along_x = r * r * (totals.products / int(scaling.width));
-        const float along_ones = KIND == LAYER ? totals.plain / int(scaling.width) : 0.f;
+        totals = in.sum(totals);
+        const float r = scaling.inverse_rms(totals[0]), along_x = r * r * scaling.mean(totals[1]);
+        float along_ones = 0.f;
+        if constexpr (KIND == LAYER) along_ones = scaling.mean(totals[2]);
 
         in.for_each_sweep(row, [&] {
             UNROLL for (int i = 0; i < PACKS; i++) {
@@ -272,6 +287,6 @@ template <class Job> DEVICE void differentiate(const Job& job, i64 block, i64 bl
             }
         });
     }
-    of_weight.finish(scaling.width);
-    of_bias.finish(scaling.width);
+    of_weight.finish();
+    of_bias.finish();
 }

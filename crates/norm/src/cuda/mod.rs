@@ -20,22 +20,40 @@ pub struct Spread {
     pub pack: usize,
     /// The packs that a thread holds.
     pub packs: usize,
-    /// The threads of a row. To sum over it, they are a power of two up to a warp, or a whole block.
+    /// The threads of a row. To sum over it, they are a power of two up to a warp, or whole warps.
     pub team: usize,
     /// The threads of a block.
     pub threads: usize,
+    /// The blocks that share a row.
+    pub cluster: usize,
+    /// The blocks that must fit on a processor, which bounds their registers.
+    pub min_blocks: usize,
 }
 
 impl Spread {
-    fn new(dtype: DType, width: usize) -> Spread {
-        let pack = pack_len(dtype, width);
-        let team = match (width / pack).div_ceil(knob("PACKS", 2)) {
+    fn new(specs: Specs, formula: &Formula, width: usize) -> Spread {
+        let pack = pack_len(formula.dtype, width);
+        // With more than two packs a thread, backward runs short of registers.
+        let (row_packs, wanted) = (width / pack, 2 * pack_len(formula.dtype, 0) / pack);
+        let cluster = if specs.clusters {
+            row_packs.div_ceil(wanted * knob("BIG", 512)).next_power_of_two().min(8)
+        } else {
+            1
+        };
+        let per_thread = if row_packs > 512 {
+            wanted
+        } else if (65..=knob("THREE", 96)).contains(&row_packs) {
+            4
+        } else {
+            2
+        };
+        let team = match row_packs.div_ceil(per_thread * cluster) {
             few @ ..=32 => few.next_power_of_two(),
             many => many.next_multiple_of(32).min(512),
         };
-        // A thread has room for 32 elements, or 16 of f32.
-        let packs = (width / pack).div_ceil(team).min((4 * pack_len(dtype, 0) / pack).min(16));
-        Spread { pack, packs, team, threads: if team <= 32 { knob("NT", 256) } else { team } }
+        let packs = row_packs.div_ceil(team * cluster).min((2 * wanted).min(16));
+        let threads = if cluster > 1 { team } else { team * (256 / team).max(1) };
+        Spread { pack, packs, team, threads, cluster, min_blocks: knob("MINB", 512 / threads) }
     }
 
     /// `program` with the constants that [`BODY`] reads.
@@ -48,56 +66,66 @@ impl Spread {
             .number("PACKS", self.packs)
             .number("TEAM", self.team)
             .number("THREADS", self.threads)
-            .number("RESIDENT", self.team * self.packs * self.pack >= width)
-            .number("REVERSED", knob("REV", 1))
-            .number("MIN_BLOCKS", knob("MINB", 1).min(1024 / self.threads).max(1))
+            .number("CLUSTER", self.cluster)
+            .number("MIN_BLOCKS", self.min_blocks)
+            .number("WIDTH", width)
+            .number("PREFETCHES", knob("PF", 1))
     }
 
-    /// The blocks that take each row once.
-    pub fn blocks(self, rows: usize) -> usize {
+    /// The blocks, or clusters, that take each row once.
+    pub fn groups(self, rows: usize) -> usize {
         rows.div_ceil(self.threads / self.team)
     }
 
-    /// Each block of a backward leaves a row of partial sums, so there are only as many as run at once.
-    pub fn summing_blocks(
+    /// The launch of so many groups.
+    pub fn grid(self, groups: usize) -> Grid {
+        Grid { cluster: self.cluster, ..Grid::early(groups * self.cluster, self.threads) }
+    }
+
+    /// Each group of a backward leaves a row of partial sums, so there are only as many as run at once.
+    pub fn summing_groups(
         self,
         stream: &Stream,
         kernel: (&Program, &'static CStr),
         rows: usize,
     ) -> Result<usize> {
-        let resident = stream.gpu().resident_blocks(kernel.0, kernel.1, self.threads)? * knob("WAVES", 1);
-        Ok(self.blocks(rows).div_ceil(2).min(resident))
+        let resident = stream.gpu().resident_groups(kernel.0, kernel.1, self.threads, self.cluster)?;
+        Ok(self.groups(rows).div_ceil(2).min(resident))
     }
 }
+
+type ScalingArg = (([u64; 2], usize), [f32; 2]);
 
 /// Device code's `Scaling`.
 pub fn scaling_arg(
     stream: &Arc<Stream>,
     formula: &Formula,
     [weight, bias]: [Option<&Tensor>; 2],
-    [rows, width]: [usize; 2],
-) -> Result<(([u64; 2], [usize; 2]), [f32; 2])> {
+    rows: usize,
+) -> Result<ScalingArg> {
     let parameters = [Tensor::optional_address(weight, stream)?, Tensor::optional_address(bias, stream)?];
-    Ok(((parameters, [rows, width]), [formula.eps, formula.offset]))
+    Ok(((parameters, rows), [formula.eps, formula.offset]))
 }
 
-fn plan(formula: &Formula, parameters: DType, width: usize) -> (Program, Spread) {
-    let spread = Spread::new(formula.dtype, width);
+fn plan(specs: Specs, formula: &Formula, parameters: DType, width: usize) -> (Program, Spread) {
+    let spread = Spread::new(specs, formula, width);
     (spread.declare(Program::new(&SOURCE), formula, parameters, width), spread)
 }
 
 /// A program for each regime of this crate's device code.
-pub fn programs(_: Specs, dtype: DType) -> Vec<Program> {
+pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
     let regimes = [
         (Kind::Rms, Casting::Llama, dtype, 128),
         (Kind::Rms, Casting::None, DType::F32, 123),
         (Kind::AddRms, Casting::Gemma, dtype, 4096),
         (Kind::GatedRms, Casting::Llama, dtype, 128),
         (Kind::Layer, Casting::Gemma, dtype, 4096),
-        (Kind::Layer, Casting::Gemma, dtype, 65_536),
+        (Kind::Layer, Casting::Gemma, dtype, 262_144),
+        (Kind::Rms, Casting::Llama, dtype, 32_768),
     ];
     let program = |(kind, casting, weight, width)| {
         plan(
+            specs,
             &Formula::new(kind, Options { casting, ..Options::default() }, dtype, Some(weight)),
             weight,
             width,
@@ -111,7 +139,7 @@ pub fn programs(_: Specs, dtype: DType) -> Vec<Program> {
 fn prepare(stream: &Arc<Stream>, pass: &Pass) -> Result<(Program, Spread, impl Arg)> {
     let (parameters, shape) = (pass.parameters.each_ref().map(Option::as_ref), pass.x.shape());
     let dtype = parameters[0].or(parameters[1]).unwrap_or(&pass.x).dtype();
-    let (program, spread) = plan(&pass.formula, dtype, shape[1]);
+    let (program, spread) = plan(stream.gpu().specs(), &pass.formula, dtype, shape[1]);
     let matrices = [
         pass.x.rows_arg(stream)?,
         Tensor::optional_rows_arg(pass.side.as_ref(), stream)?,
@@ -119,17 +147,17 @@ fn prepare(stream: &Arc<Stream>, pass: &Pass) -> Result<(Program, Spread, impl A
         Tensor::optional_rows_arg_mut(pass.outputs[0].as_ref(), stream)?,
         Tensor::optional_rows_arg_mut(pass.outputs[1].as_ref(), stream)?,
     ];
-    Ok((program, spread, (scaling_arg(stream, &pass.formula, parameters, [shape[0], shape[1]])?, matrices)))
+    Ok((program, spread, (scaling_arg(stream, &pass.formula, parameters, shape[0])?, matrices)))
 }
 
 pub(crate) fn forward(stream: &Arc<Stream>, pass: &Pass) -> Result<()> {
     let (program, spread, matrices) = prepare(stream, pass)?;
-    let grid = Grid::early(spread.blocks(pass.x.shape()[0]), spread.threads);
+    let grid = spread.grid(spread.groups(pass.x.shape()[0]));
     // SAFETY: all rows are dense and aligned to a pack, with the sizes given.
     unsafe { stream.launch(&program, c"norm_forward", grid, &[&matrices]) }
 }
 
-/// Returns the partial `sums` that are wanted, with a row for each block.
+/// Returns the partial `sums` that are wanted, with a row for each group of rows.
 pub(crate) fn backward(
     ctx: &Context,
     stream: &Arc<Stream>,
@@ -138,14 +166,14 @@ pub(crate) fn backward(
 ) -> Result<[Option<Tensor>; 2]> {
     let ((program, spread, matrices), entry) = (prepare(stream, pass)?, c"norm_backward");
     let (rows, width) = (pass.x.shape()[0], pass.x.shape()[1]);
-    let blocks = match sums {
-        [false, false] => spread.blocks(rows),
-        _ => spread.summing_blocks(stream, (&program, entry), rows)?,
+    let groups = match sums {
+        [false, false] => spread.groups(rows),
+        _ => spread.summing_groups(stream, (&program, entry), rows)?,
     };
-    let partials = both(sums, |wanted| wanted.then(|| ctx.empty(&[blocks, width], DType::F32)))?;
+    let partials = both(sums, |wanted| wanted.then(|| ctx.empty(&[groups, width], DType::F32)))?;
     let [of_weight, of_bias] =
         partials.each_ref().map(|sums| Tensor::optional_address_mut(sums.as_ref(), stream));
-    let grid = Grid::early(blocks, spread.threads);
+    let grid = spread.grid(groups);
     // SAFETY: all rows are dense and aligned to a pack, with the sizes given.
     unsafe { stream.launch(&program, entry, grid, &[&matrices, &of_weight?, &of_bias?]) }?;
     Ok(partials)

@@ -1,6 +1,8 @@
 // Norms over the rows of matrices.
 
-DEVICE int column(int sweep, int i) { return sweep + (i * TEAM + threadIdx.x % TEAM) * PACK; }
+DEVICE int column(int sweep, int i) {
+    return sweep + ((i * CLUSTER + blockIdx.x % CLUSTER) * TEAM + threadIdx.x % TEAM) * PACK;
+}
 
 // A null matrix has a pitch of 0, so its rows are null too.
 struct Matrices {
@@ -15,10 +17,10 @@ struct Matrices {
 
 KERNEL(THREADS) norm_forward(const __grid_constant__ Matrices job) {
     await_earlier_kernels();
-    normalise(job, blockIdx.x);
+    normalise(job, blockIdx.x / CLUSTER);
 }
 
 KERNEL(THREADS, MIN_BLOCKS) norm_backward(const __grid_constant__ Matrices job, float* of_weight, float* of_bias) {
     await_earlier_kernels();
-    differentiate(job, blockIdx.x, gridDim.x, {of_weight, of_bias});
+    differentiate(job, blockIdx.x / CLUSTER, gridDim.x / CLUSTER, {of_weight, of_bias});
 }

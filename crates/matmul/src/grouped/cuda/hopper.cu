@@ -208,7 +208,7 @@ DEVICE void consume(const Problem& problem, const TensorMap& out) {
     if (lane == 0) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
-KERNEL(THREADS, 1) __cluster_dims__(CLUSTER)
+KERNEL(THREADS, 1)
 grouped_matmul(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap left,
                const __grid_constant__ TensorMap right, const __grid_constant__ TensorMap out) {
     if (threadIdx.x == 0) {

@@ -76,7 +76,11 @@ pub(super) fn run(ctx: &Context, stream: &Arc<Stream>, pass: &Pass) -> Result<()
     };
     let most_tiles = down * cols.div_ceil(plan.tile[1]);
     let launch = |blocks, operands: [&dyn Arg; 3]| {
-        let grid = Grid { shared_memory: plan.shared_memory, ..Grid::early(blocks, plan.threads) };
+        let grid = Grid {
+            shared_memory: plan.shared_memory,
+            cluster: plan.cluster.unwrap_or(1),
+            ..Grid::early(blocks, plan.threads)
+        };
         // SAFETY: rows are dense and aligned to 16 bytes, and the kernel takes only groups that have been checked.
         unsafe {
             stream.launch(

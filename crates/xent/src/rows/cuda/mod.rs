@@ -104,6 +104,7 @@ pub fn run(
     let (grid, fault) = (
         Grid {
             early: false,
+            cluster: plan.cluster,
             blocks: clusters * plan.cluster,
             threads: plan.threads,
             shared_memory: plan.staged.iter().sum(),

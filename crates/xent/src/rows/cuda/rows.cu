@@ -250,17 +250,11 @@ DEVICE void process(const Inputs& in, const Outputs& out, const Formula& formula
     }
 }
 
-#if __CUDA_ARCH__ >= 900
-#define IN_CLUSTERS __cluster_dims__(CLUSTER)
-#else
-#define IN_CLUSTERS
-#endif
-
 // With REPEATS, a cluster takes several rows that are PACK apart and so cut alike. It then stages its weights
 // once, and the next row is on its way while this one is computed.
 KERNEL(THREADS, MIN_BLOCKS)
-IN_CLUSTERS cross_entropy(const __grid_constant__ Inputs in, const __grid_constant__ Outputs out,
-                          const __grid_constant__ Formula formula, FaultSite fault) {
+cross_entropy(const __grid_constant__ Inputs in, const __grid_constant__ Outputs out,
+              const __grid_constant__ Formula formula, FaultSite fault) {
     const u32 cluster = blockIdx.x / CLUSTER;
     const i64 first = REPEATS ? cluster / PACK * PACK * in.rows_per_cluster + cluster % PACK : cluster;
     if (first >= in.rows) return;
