@@ -9,6 +9,9 @@ use crate::tools::{cargo, output, python_environment, root, run};
 /// NVRTC is the oldest of CUDA 13, so that kernels use nothing newer.
 const TOOLS: [&str; 3] = ["ruff==0.17.8", "mypy==2.5.0", "nvidia-cuda-nvrtc==13.0.88"];
 
+/// The layers that ours are checked against. Apart from the tools, since PyTorch brings an NVRTC of its own.
+const MODELS: [&str; 2] = ["torch==2.16.0", "transformers==5.27.1"];
+
 /// Open MPI, and what the `mpi` crate needs in order to read its header.
 const DEBIAN_PACKAGES: [&str; 3] = ["libopenmpi-dev", "openmpi-bin", "libclang-dev"];
 
@@ -48,7 +51,10 @@ pub fn run_all(options: &Options) -> Result<()> {
         .env("BACKFUSE_CUDA_LIBS", nvrtc.trim())
         .env("BACKFUSE_CACHE", root().join("target/kernels")))?;
 
-    run(cargo(&["test"]).args(EVERYTHING))?;
+    let path = env::var_os("PATH").unwrap_or_default();
+    let path =
+        env::join_paths([python_environment("models", &MODELS)?].into_iter().chain(env::split_paths(&path)))?;
+    run(cargo(&["test"]).args(EVERYTHING).env("PATH", path))?;
     for level in backfuse_cpu::simd::Level::supported().iter().skip(1) {
         run(cargo(&["test", "--test", "suite"]).args(EVERYTHING).env("BACKFUSE_CPU", level.name()))?;
     }

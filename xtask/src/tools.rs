@@ -50,6 +50,6 @@ pub fn python_environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
     if !folder.join("bin/pip").exists() {
         run(Command::new("python3").args(["-m", "venv"]).arg(&folder))?;
     }
-    run(Command::new(folder.join("bin/pip")).args(["install", "--quiet"]).args(packages))?;
+    run(Command::new(folder.join("bin/pip")).args(["install", "--quiet", "--no-compile"]).args(packages))?;
     Ok(folder.join("bin"))
 }

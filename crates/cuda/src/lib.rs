@@ -23,11 +23,6 @@ pub use nccl::{Communicator, NcclId};
 pub use stream::Stream;
 pub use tensor_map::TensorMap;
 
-#[doc(hidden)]
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
-
 /// Elements of `dtype` in the widest access of at most 16 bytes that divides `width`.
 pub fn pack_len(dtype: backfuse_core::DType, width: usize) -> usize {
     1 << (width | (16 / dtype.size())).trailing_zeros()

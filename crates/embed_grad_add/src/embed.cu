@@ -1,6 +1,6 @@
 // Embedding lookup and gradient. The gradient reads sorted keys: an id in the high half, a token in the low.
 
-struct Extent { i64 tokens, packs_per_row, vocabulary, chunk; };
+struct Extent { i64 tokens, packs_per_row, vocabulary, chunk, long_run; };
 
 KERNEL(THREADS) lookup(Extent extent, Rows<const T> table, const Index* ids, Rows<T> out, FaultSite fault) {
     await_earlier_kernels();
@@ -70,21 +70,12 @@ template <int N> struct Total {
     }
 };
 
-// Sums each aligned chunk of keys that has only one id, so that a frequent id is shared among many threads.
-KERNEL(THREADS) sum_chunks(Extent extent, Keys keys, Rows<const G> out_grad, Rows<float> partial) {
-    await_earlier_kernels();
-    Total<1> total(extent, thread_index());
-    const i64 begin = total.place * extent.chunk, end = begin + extent.chunk;
-    if (end > extent.tokens || keys.id(begin) != keys.id(end - 1) || keys.id(begin) == extent.vocabulary) return;
-    total.add<16, G>(begin, end, [&](u32 at) { return out_grad[keys.token(at)]; });
-    total.write(partial[total.place]);
-}
-
 struct Addition {
+    static constexpr int MANY = PACK > 4 ? 8 : 16;
     Extent extent;
     Keys keys;
     Rows<const G> out_grad;
-    Rows<const float> partial;
+    Rows<float> partial;
     Rows<T> main_grad;
     FaultSite fault;
 
@@ -92,23 +83,32 @@ struct Addition {
         return [this](u32 at) { return out_grad[keys.token(at)]; };
     }
 
-    // A run of at least LONG_RUN keys belongs to the first multiple of that in it. Its threads hold one pack each,
+    // Sums an aligned chunk of keys if it has only one id, so that a frequent id is shared among many threads.
+    DEVICE void sum_chunk(i64 thread) const {
+        Total<1> total(extent, thread);
+        const i64 begin = total.place * extent.chunk, end = begin + extent.chunk;
+        if (end > extent.tokens || keys.id(begin) != keys.id(end - 1) || keys.id(begin) == extent.vocabulary) return;
+        total.add<MANY, G>(begin, end, tokens());
+        total.write(partial[total.place]);
+    }
+
+    // A run of at least `long_run` keys belongs to the first multiple of that in it. Its threads hold one pack each,
     // and have many rows on their way.
     DEVICE void add_long_run(i64 thread) const {
         Total<1> total(extent, thread);
-        if (total.place * LONG_RUN >= extent.tokens) return;
-        const u32 at = total.place * LONG_RUN, id = keys.id(at), chunk = extent.chunk;
+        if (total.place * extent.long_run >= extent.tokens) return;
+        const u32 chunk = extent.chunk, long_run = extent.long_run, at = total.place * long_run, id = keys.id(at);
         // Not `||`: most threads leave here, and its loads would wait for each other.
-        const bool may_be_long = keys.has(at - LONG_RUN / 2, id) | keys.has(at + LONG_RUN / 2, id);
-        if (fault.raised() | (id == extent.vocabulary) | keys.has(at - LONG_RUN, id) | !may_be_long) return;
+        const bool may_be_long = keys.has(at - long_run / 2, id) | keys.has(at + long_run / 2, id);
+        if (fault.raised() | (id == extent.vocabulary) | keys.has(at - long_run, id) | !may_be_long) return;
         const u32 begin = keys.end_of_run(at, -1);
-        if (!keys.has(begin + LONG_RUN - 1, id)) return;
+        if (!keys.has(begin + long_run - 1, id)) return;
         total.read(main_grad[id]);
         const u32 end = keys.end_of_run(at, 1) + 1;
         const u32 chunks_begin = min((begin + chunk - 1) & -chunk, end), chunks_end = max(end & -chunk, chunks_begin);
-        total.add<16, G>(begin, chunks_begin, tokens());
-        total.add<16, float>(chunks_begin / chunk, chunks_end / chunk, [&](u32 index) { return partial[index]; });
-        total.add<16, G>(chunks_end, end, tokens());
+        total.add<MANY, G>(begin, chunks_begin, tokens());
+        total.add<MANY, float>(chunks_begin / chunk, chunks_end / chunk, [&](u32 index) { return partial[index]; });
+        total.add<MANY, G>(chunks_end, end, tokens());
         total.write(main_grad[id]);
     }
 
@@ -116,16 +116,21 @@ struct Addition {
     DEVICE void add_short_run(i64 thread) const {
         Total<PACKS> total(extent, thread);
         if (total.place >= extent.tokens) return;
-        const u32 begin = total.place, id = keys.id(begin);
-        if (fault.raised() | (id == extent.vocabulary) | keys.has(begin - 1, id) | keys.has(begin + LONG_RUN - 1, id)) return;
+        const u32 begin = total.place, id = keys.id(begin), long_run = extent.long_run;
+        if (fault.raised() | (id == extent.vocabulary) | keys.has(begin - 1, id) | keys.has(begin + long_run - 1, id)) return;
         total.read(main_grad[id]);
-        total.add<ROWS_AT_ONCE, G>(begin, keys.end_of_run(begin, 1) + 1, tokens());
+        total.add<2, G>(begin, keys.end_of_run(begin, 1) + 1, tokens());
         total.write(main_grad[id]);
     }
 };
 
+KERNEL(THREADS) sum_chunks(const __grid_constant__ Addition addition) {
+    await_earlier_kernels();
+    addition.sum_chunk(thread_index());
+}
+
 // Long runs come first, so that the rest hides their latency.
-KERNEL(THREADS, MIN_BLOCKS) add_rows(const __grid_constant__ Addition addition, i64 long_blocks) {
+KERNEL(THREADS, 4) add_rows(const __grid_constant__ Addition addition, i64 long_blocks) {
     await_earlier_kernels();
     if (blockIdx.x < long_blocks) addition.add_long_run(thread_index());
     else addition.add_short_run(thread_index() - long_blocks * THREADS);

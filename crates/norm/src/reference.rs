@@ -1,6 +1,6 @@
 //! The formulas in f64, for one row.
 
-use backfuse_tensor::Real;
+use backfuse_tensor::{DType, Real};
 
 use crate::Casting;
 pub use crate::options::{Formula, Kind};
@@ -69,10 +69,13 @@ struct State<'a> {
 
 impl<'a> State<'a> {
     fn new(formula: &'a Formula, row: Row<'a>) -> Self {
+        // Kernels round this sum exactly so, and the norm reads what they rounded.
+        let add = |(&x, &residual): (&Real, &Real)| match formula.dtype {
+            DType::F32 => x + residual,
+            dtype => Real::exact(dtype.round((x.value + residual.value) as f32)),
+        };
         let input = match formula.kind {
-            Kind::AddRms => {
-                row.x.iter().zip(row.side).map(|(&x, &y)| (x + y).rounded(formula.dtype)).collect()
-            }
+            Kind::AddRms => row.x.iter().zip(row.side).map(add).collect(),
             _ => row.x.to_vec(),
         };
         let centre = if formula.kind == Kind::Layer { mean(input.iter().copied()) } else { Real::default() };

@@ -76,9 +76,12 @@ const fn op<const VARIANT: usize>(name: &'static str) -> Op {
                 [1, 5, 2, 7, 6],
                 [1, 3, 2, 0, 1024],
                 [1, 2, 1, 1, 1022],
+                // With few heads, a weight's gradient has a bound tight enough to show a wrong scale.
+                [1, 1, 1, 1, 256],
+                [1, 2, 1, 1, 512],
                 [2, 0, 2, 1, 8],
             ];
-            let base = VARIANTS[VARIANT](Rope::plain([2, 9, 4, 2, 64], dtype));
+            let base = VARIANTS[VARIANT](Rope::plain([2, 2, 2, 1, 256], dtype));
             let options = [
                 Rope { table: DType::F32, half_width: true, ..base },
                 Rope { per_sample: true, axes: Axes::TokensFirst, head_axis: true, ..base },

@@ -44,7 +44,16 @@ pub const LINEAR: Op = Op {
             outputs: Some(outputs),
             ..Glu::new(variant, rows, width, dtype)
         };
-        all([(0, 9, 40, 16), (1, 33, 7, 5), (2, 20, 64, 24), (0, 0, 8, 8)].map(case))
+        all([
+            (0, 9, 40, 16),
+            (1, 33, 7, 5),
+            (2, 20, 64, 24),
+            (0, 1, 16, 48),
+            (1, 2, 8, 96),
+            (0, 3, 24, 64),
+            (0, 0, 8, 8),
+        ]
+        .map(case))
     },
     arbitrary: |dtype| {
         let case = move |(variant, rows, width, outputs)| {

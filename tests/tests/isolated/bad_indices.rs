@@ -1,9 +1,6 @@
 //! The CPU refuses a bad index at once. An accelerator reports it at the next read, and changes nothing until then.
 
-use backfuse::{
-    AdamW, AdamWOptions, Chunking, Context, DType, Error, Head, XentOptions, embedding, linear_cross_entropy,
-    ops::embed_grad_add::embed_grad_add,
-};
+use backfuse::{ops::embed_grad_add::embed_grad_add, *};
 
 use crate::{alone_on_every_device, common::*};
 
@@ -84,6 +81,70 @@ fn the_fused_loss_leaves_a_main_gradient_alone_after_a_bad_target_or_a_broken_pr
                 assert!(error.contains(message), "{error}");
                 assert_all(&grad(&weight), 1.0);
             }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn groups_that_do_not_fit_are_refused_and_add_nothing() {
+    alone_on_every_device(|on| {
+        let faults = [
+            (true, [2, 1, 4], "a size of -1 for group 1"),
+            (true, [2, 2, 5], "a size of 3 for group 2, expected from 0 to the 2 rows left"),
+            (false, [1, -1, 1], "a size of -1 for group 1"),
+            (false, [1, i64::MAX, i64::MAX], "for group 1"),
+            (true, [1, i64::MIN, 4], "for group 1"),
+        ];
+        for ((are_offsets, sizes, message), dtype) in
+            faults.into_iter().flat_map(|fault| [(fault, DType::F32), (fault, DType::Bf16)])
+        {
+            let (weight, sizes) = (on.full(&[3, 8, 8], 1.0, dtype).trainable()?, on.ids(&sizes));
+            weight.set_main_grad(on.full(weight.shape(), 1.0, DType::F32).value().clone())?;
+            let groups = if are_offsets { Groups::Offsets(&sizes) } else { Groups::Counts(&sizes) };
+            let step = grouped_matmul(&on.full(&[4, 8], 1.0, dtype), &weight, groups)
+                .and_then(|out| out.sum()?.backward());
+            let error = step.and_then(|()| Context::current(on.0)?.synchronize()).unwrap_err().to_string();
+            assert!(error.contains("grouped_matmul: `groups`") && error.contains(message), "{error}");
+            assert_all(&grad(&weight), 1.0);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_expert_out_of_range_is_never_followed() {
+    alone_on_every_device(|on| {
+        for value in [4, -1, 1 << 32] {
+            let x = on.full(&[2, 8], 1.0, DType::F32);
+            let outcome = Dispatch::new(&on.tensor::<i64>(&[0, 1, value, 3], &[2, 2]), 4)
+                .and_then(|dispatch| permute_tokens(&x, &dispatch)?.value().to_f32_vec());
+            assert_eq!(outcome, Err(Error::Index { op: "dispatch", row: 2, value, limit: 4 }));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_number_with_no_nearest_integer_is_refused() {
+    alone_on_every_device(|on| {
+        let faults = [
+            (f32::NAN, DType::I64),
+            (f32::NEG_INFINITY, DType::I64),
+            (2f32.powi(63), DType::I64),
+            (2f32.powi(31), DType::I32),
+            (32_767.5, DType::I16),
+            (-32_768.75, DType::I16),
+        ];
+        for (value, dtype) in faults {
+            let mut values = [0.0; 100];
+            values[70] = value;
+            let error =
+                on.leaf(&values, &[100]).round_to_integers(dtype).and_then(|out| out.to_bytes()).unwrap_err();
+            let expected = format!(
+                "round_to_integers: `input` is {value} at element 70, expected numbers that round into {dtype}"
+            );
+            assert_eq!(error.to_string(), expected);
         }
         Ok(())
     });

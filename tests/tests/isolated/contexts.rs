@@ -2,11 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use backfuse::{
-    AdamW, AdamWOptions, Allocator, Backend, Chunking, Context, DType, Device, ForeignMemory, Head,
-    NormOptions, Result, RopeTables, SdpaOptions, Tensor, Var, XentOptions, cross_entropy, embedding,
-    linear_cross_entropy, rms_norm, rope, sdpa, swiglu,
-};
+use backfuse::*;
 use cudarc::driver::{result, sys};
 
 use crate::{alone_on_every_device, common::*};
@@ -53,6 +49,20 @@ fn trainer(on: On) -> Result<(impl FnMut() -> Result<()>, Var)> {
             rms_norm(&embedding(&table, &ids)?, &weight, NormOptions::default())?.reshape(&[1, 1, 8, 64])?;
         let (q, k) = rope(&x, &x, &tables)?;
         let mixed = swiglu(&sdpa(&q, &k, &x, SdpaOptions::default())?, &x)?.reshape(&[8, 64])?;
+        let (gates, chosen) = route(&mixed.narrow(1, 0, 4)?, RouteOptions::top(2))?;
+        let (dispatch, experts) =
+            (Dispatch::new(&chosen, 4)?, weight.broadcast_to(&[4, 64, 64])?.scale(0.01)?);
+        let rows = grouped_matmul(
+            &permute_tokens(&mixed, &dispatch)?,
+            &experts,
+            Groups::Offsets(&dispatch.offsets),
+        )?;
+        let (mixed, _) = add_rms_norm(
+            &unpermute_tokens(&rows, &gates, &dispatch)?,
+            &mixed,
+            &weight,
+            NormOptions::default(),
+        )?;
         let head = Head {
             chunking: Chunking { most_tokens: Some(4), most_kept: Some(7), ..Chunking::default() },
             ..Head::from(&table)

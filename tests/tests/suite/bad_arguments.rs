@@ -1,17 +1,16 @@
 //! Bad input is an error that names the argument, and never a panic.
 
 use backfuse::{
-    Context, DType, Device, Error, Head, NormOptions, Result, RopeTables, SdpaOptions, Tensor, Var,
-    XentOptions, concat, cross_entropy, embedding, linear_cross_entropy, linear_log_probs,
     ops::{elementwise, xent::backward_from_softmax},
-    rms_norm, rope, sdpa, swiglu, swiglu_packed,
+    *,
 };
 use proptest::{collection::vec, prelude::*, sample::select};
 
 use crate::{common::*, runner};
 
+/// The op and the argument that a refusal names.
 #[track_caller]
-fn assert_names<T>(outcome: Result<T>, expected: (&str, &str)) {
+pub fn assert_names<T>(outcome: Result<T>, expected: (&str, &str)) {
     match outcome.err() {
         Some(Error::Argument { op, argument, .. }) => assert_eq!((op, argument), expected),
         other => panic!("{other:?}"),
@@ -25,6 +24,8 @@ fn an_error_names_the_op_and_the_argument() {
         let (x, half) = (ones(&[2, 3]), on.full(&[2, 3], 1.0, DType::Bf16));
         let loss = |options| cross_entropy(&x, &ids, options);
         assert_names(on.loss(&x, &[0]), ("cross_entropy", "target"));
+        let narrow_ids = on.tensor(&[0i16, 1], &[2]);
+        assert_names(cross_entropy(&x, &narrow_ids, XentOptions::default()), ("cross_entropy", "target"));
         assert_names(on.loss(&ones(&[1, 0]), &[0]), ("cross_entropy", "logits"));
         assert_names(
             loss(XentOptions { loss_dtype: Some(DType::F16), ..Default::default() }),
@@ -91,6 +92,7 @@ fn no_mix_of_shapes_and_dtypes_panics() {
             Context::current(Device::Cpu)?,
             make(&(a.shape()[..a.shape().len().saturating_sub(1)].into(), DType::I64)).value().clone(),
         );
+        let stated = RopeOptions { rotary: Some(n), tokens_first: n % 4 == 2, ..RopeOptions::default() };
         let outcomes = [
             cross_entropy(a, b.value(), XentOptions::default()),
             cross_entropy(
@@ -120,6 +122,25 @@ fn no_mix_of_shapes_and_dtypes_panics() {
             sdpa(a, a, b, SdpaOptions::default()),
             swiglu(a, b),
             swiglu_packed(a),
+            glu(GluInput::Interleaved(a), GluOptions::GPT_OSS),
+            glu_linear(GluInput::Separate(a, a), b, GluOptions::GEGLU),
+            layer_norm(a, None, b, 1e-5),
+            add_rms_norm(a, a, b, NormOptions::GEMMA).map(|(normed, _)| normed),
+            gated_rms_norm(a, a, b, NormOptions::default()),
+            rope_with(a, a, &RopeTables { cos: b.value().clone(), sin: b.value().clone() }, stated)
+                .map(|(q, _)| q),
+            RopeTables::new(0..2, 2, 1e4, Device::Cpu)
+                .and_then(|tables| rms_norm_rope([a, a], [b, b], NormOptions::default(), &tables, stated))
+                .map(|(_, k)| k),
+            RopeTables { cos: a.value().clone(), sin: a.value().clone() }
+                .merge_streams(Sections::Interleaved([n % 2, n / 2 % 2, n / 4]))
+                .map(|tables| tables.cos.into()),
+            grouped_matmul(a, b, Groups::Counts(&Tensor::from_slice(&[1, n as i32 - 2], &[2], Device::Cpu)?)),
+            route(a, RouteOptions::top(n)).map(|(weights, _)| weights),
+            Dispatch::new(b.value(), n).and_then(|dispatch| permute_tokens(a, &dispatch)),
+            Dispatch::new(&target, 1).and_then(|dispatch| unpermute_tokens(a, b, &dispatch)),
+            l1_loss(a, b, Reduction::Mean),
+            a.round_to_integers(b.dtype()).map(Var::from),
             embedding(a, b.value()),
             a.matmul(b),
             a.linear(b),

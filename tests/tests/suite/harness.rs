@@ -58,6 +58,7 @@ fn reference_gradients_match_finite_differences() {
 /// Each fault must show in most of the fixed cases that have such a result, for every result of every op.
 #[test]
 fn a_dropped_tail_or_a_wrong_scale_fails() {
+    let mut unseen = Vec::new();
     for (op, dtype) in OPS.iter().flat_map(|op| DType::FLOATS.map(|dtype| (op, dtype))) {
         let trials =
             (op.cases)(dtype).into_iter().zip(0..).map(|(case, seed)| Trial { case, seed, varied: false });
@@ -65,21 +66,23 @@ fn a_dropped_tail_or_a_wrong_scale_fails() {
         assert!(Worst::of(&results).passes(), "{} {dtype}: {}", op.name, Worst::of(&results));
         let scale = if dtype == DType::F32 { 1.001 } else { 1.02 };
         for name in ["output 0", "output 1", "grad 0", "grad 1", "grad 2"] {
-            let assert_caught = |fault: &str, plant: &dyn Fn(&mut Vec<f64>)| {
+            let mut try_planting = |fault: &str, plant: &dyn Fn(&mut Vec<f64>)| {
                 let planted = results.iter().filter(|result| result.name == name).filter_map(|result| {
                     let mut got = result.got.clone();
                     plant(&mut got);
                     (got != result.got).then(|| Worst::of(&[Comparison { got, ..result.clone() }]).passes())
                 });
                 let (missed, caught): (Vec<_>, Vec<_>) = planted.partition(|&passes| passes);
-                let place = format!("{name} of {} {dtype}", op.name);
-                assert!(missed.is_empty() || caught.len() > missed.len(), "{fault} in {place}");
+                if !missed.is_empty() && caught.len() <= missed.len() {
+                    unseen.push(format!("{fault} in {name} of {} {dtype}", op.name));
+                }
             };
-            assert_caught("a zero tail", &|got| got.last_mut().into_iter().for_each(|last| *last = 0.0));
-            assert_caught("an unwritten tail", &|got| {
+            try_planting("a zero tail", &|got| got.last_mut().into_iter().for_each(|last| *last = 0.0));
+            try_planting("an unwritten tail", &|got| {
                 got.last_mut().into_iter().for_each(|last| *last = f64::NAN)
             });
-            assert_caught("a wrong scale", &|got| got.iter_mut().for_each(|value| *value *= scale));
+            try_planting("a wrong scale", &|got| got.iter_mut().for_each(|value| *value *= scale));
         }
     }
+    assert!(unseen.is_empty(), "{unseen:#?}");
 }

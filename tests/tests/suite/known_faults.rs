@@ -335,7 +335,7 @@ fn kernels_and_library_calls_share_one_stream() {
 fn odd_and_very_wide_rows_are_normalised() {
     on_every_device(|on| {
         for (width, dtype) in
-            [123, 65_536].into_iter().flat_map(|width| DType::FLOATS.map(|dtype| (width, dtype)))
+            [1, 123, 65_536, 262_144].into_iter().flat_map(|width| DType::FLOATS.map(|dtype| (width, dtype)))
         {
             assert_all(norm(&on.full(&[4, width], 1.0, dtype), &on.full(&[width], 1.0, dtype))?.value(), 1.0);
         }

@@ -5,9 +5,11 @@ mod common;
 
 mod autograd;
 mod bad_arguments;
+mod experts;
 mod graph_model;
 mod harness;
 mod known_faults;
+mod layers;
 mod losses;
 mod properties;
 mod sharding;

@@ -53,7 +53,7 @@ impl Dispatch {
             chosen,
             "an expert for each token",
         )?;
-        check.option(experts > 0, "experts", experts, "at least one")?;
+        check.option((1..=1 << 16).contains(&experts), "experts", experts, "a number from 1 to 65536")?;
         let keys = sort_ids(&ctx, check.op(), chosen, experts, None)?;
         let integers = |shape: &[usize]| ctx.empty(shape, DType::I32);
         let (offsets, rows) = (integers(&[experts])?, integers(chosen.shape())?);

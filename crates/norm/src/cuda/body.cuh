@@ -243,7 +243,7 @@ template <class Job> DEVICE void differentiate(const Job& job, i64 block, i64 bl
         const i64 index = scaling.rows - 1 - first - threadIdx.x / TEAM, next = index - blocks * TEAMS;
         const auto row = job.row(max(index, 0ll));
         in.start(row, index >= 0);
-        if (PREFETCHES && RESIDENT && next >= 0) prefetch(job.row(next));
+        if (RESIDENT && next >= 0) prefetch(job.row(next));
         // Of x², m · x and m, where m is the gradient of the normalised row.
         Floats<KIND == LAYER ? 3 : 2> totals = {};
         in.for_each_sweep(row, [&] {

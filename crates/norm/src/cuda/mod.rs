@@ -1,6 +1,6 @@
 use std::{ffi::CStr, sync::Arc};
 
-use backfuse_cuda::{Arg, Grid, Program, Source, Specs, Stream, knob, pack_len};
+use backfuse_cuda::{Arg, Grid, Program, Source, Specs, Stream, pack_len};
 use backfuse_tensor::{Context, DType, Result, Tensor};
 
 use crate::{
@@ -12,6 +12,12 @@ use crate::{
 pub const BODY: (&str, &str) = ("body.cuh", include_str!("body.cuh"));
 
 static SOURCE: Source = Source(&[BODY, ("norm.cu", include_str!("norm.cu"))]);
+
+/// So many threads on a processor have 128 registers each.
+const LARGEST_TEAM: usize = 512;
+
+/// The most that every card with clusters allows.
+const LARGEST_CLUSTER: usize = 8;
 
 /// How a row is spread over threads.
 #[derive(Clone, Copy)]
@@ -33,27 +39,23 @@ pub struct Spread {
 impl Spread {
     fn new(specs: Specs, formula: &Formula, width: usize) -> Spread {
         let pack = pack_len(formula.dtype, width);
-        // With more than two packs a thread, backward runs short of registers.
-        let (row_packs, wanted) = (width / pack, 2 * pack_len(formula.dtype, 0) / pack);
-        let cluster = if specs.clusters {
-            row_packs.div_ceil(wanted * knob("BIG", 512)).next_power_of_two().min(8)
-        } else {
-            1
+        // With more than 32 bytes a thread, backward runs short of registers. A warp is worth a little more.
+        let (row_packs, roomy) = (width / pack, 2 * pack_len(formula.dtype, 0) / pack);
+        let per_thread = match row_packs {
+            65..=96 => 3,
+            ..=LARGEST_TEAM => 2,
+            _ => roomy,
         };
-        let per_thread = if row_packs > 512 {
-            wanted
-        } else if (65..=knob("THREE", 96)).contains(&row_packs) {
-            4
-        } else {
-            2
-        };
-        let team = match row_packs.div_ceil(per_thread * cluster) {
+        let threads_wanted = row_packs.div_ceil(per_thread);
+        let most_blocks = if specs.clusters { LARGEST_CLUSTER } else { 1 };
+        let cluster = threads_wanted.div_ceil(LARGEST_TEAM).next_power_of_two().min(most_blocks);
+        let team = match threads_wanted.div_ceil(cluster) {
             few @ ..=32 => few.next_power_of_two(),
-            many => many.next_multiple_of(32).min(512),
+            many => many.next_multiple_of(32).min(LARGEST_TEAM),
         };
-        let packs = row_packs.div_ceil(team * cluster).min((2 * wanted).min(16));
+        let packs = row_packs.div_ceil(team * cluster).min((2 * roomy).min(16));
         let threads = if cluster > 1 { team } else { team * (256 / team).max(1) };
-        Spread { pack, packs, team, threads, cluster, min_blocks: knob("MINB", 512 / threads) }
+        Spread { pack, packs, team, threads, cluster, min_blocks: LARGEST_TEAM / threads }
     }
 
     /// `program` with the constants that [`BODY`] reads.
@@ -69,7 +71,6 @@ impl Spread {
             .number("CLUSTER", self.cluster)
             .number("MIN_BLOCKS", self.min_blocks)
             .number("WIDTH", width)
-            .number("PREFETCHES", knob("PF", 1))
     }
 
     /// The blocks, or clusters, that take each row once.

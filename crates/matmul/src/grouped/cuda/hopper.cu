@@ -18,6 +18,7 @@ struct Shared {
     Barrier filled[STAGES], emptied[STAGES], job_posted, job_taken;
 };
 
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ __align__(1024) char shared_memory[];
 
 DEVICE Shared& shared() { return *(Shared*)shared_memory; }
@@ -58,11 +59,12 @@ struct Part {
 
 DEVICE int missing_rows(int rows) { return 64 - min(max(rows, 0), 64); }
 
+// Draws the next tile once the cluster has begun the last. Tiles differ in cost, and a fixed share of them for each
+// cluster takes a sixth longer.
 DEVICE void schedule(const Problem& problem) {
     for (int round = 0;; round++) {
         shared().job_taken.wait(round % 2 ^ 1);
-        const int clusters = gridDim.x / CLUSTER, first = blockIdx.x / CLUSTER;
-        const Job job = problem.job(round == 0 ? first : DYNAMIC ? clusters + atomicAdd(problem.index, 1) : first + round * clusters);
+        const Job job = problem.job(round == 0 ? blockIdx.x / CLUSTER : gridDim.x / CLUSTER + atomicAdd(problem.index, 1));
         UNROLL for (int block = 0; block < CLUSTER; block++) {
             shared().job_posted.expect_in(block, sizeof(Job));
             shared().job_posted.send(block, &shared().job, make_uint4(job.group, job.tile, job.begin, job.end));

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use backfuse_cuda::{Arg, Grid, MATRIX_UNITS, Program, Source, Specs, Stream, TensorMap, knob};
+use backfuse_cuda::{Arg, Grid, MATRIX_UNITS, Program, Source, Specs, Stream, TensorMap};
 use backfuse_elementwise::fill;
 use backfuse_tensor::{Context, DType, Result, Tensor};
 
@@ -22,12 +22,9 @@ struct Plan {
 impl Plan {
     fn new(specs: Specs, form: Form, [dtype, index]: [DType; 2]) -> Plan {
         let (plan, stages) = if specs.wgmma && dtype != DType::F32 {
-            let shape = if form == Form::Depth { knob("CD", 21) } else { knob("CR", 12) };
-            let [down, across] = [shape / 10, shape % 10];
-            let program = Program::new(&HOPPER)
-                .number("CLUSTER_ROWS", down)
-                .number("CLUSTER_COLS", across)
-                .number("DYNAMIC", knob("DYN", 1));
+            // A pair of blocks that split the columns wastes less on a group's last rows.
+            let [down, across] = if form == Form::Depth { [2usize, 1] } else { [1, 2] };
+            let program = Program::new(&HOPPER).number("CLUSTER_ROWS", down).number("CLUSTER_COLS", across);
             let (tile, cluster) = ([128 * down, 256 * across], Some(down * across));
             (Plan { program, tile, threads: 320, shared_memory: 225 << 10, cluster }, 4)
         } else {
@@ -39,6 +36,7 @@ impl Plan {
             .number("TILE_ROWS", plan.tile[0])
             .number("TILE_COLS", plan.tile[1])
             .number("THREADS", plan.threads)
+            .number("SHARED_BYTES", plan.shared_memory)
             .number("STAGES", stages);
         Plan { program, ..plan }
     }

@@ -33,6 +33,7 @@ struct Stage {
     Slab<FORM == ROWS_TRANSPOSED> right;
 };
 
+static_assert(STAGES * sizeof(Stage) <= SHARED_BYTES);
 extern __shared__ __align__(16) char shared_memory[];
 
 KERNEL(THREADS, 2)
