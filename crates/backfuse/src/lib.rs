@@ -36,3 +36,8 @@ pub mod ops {
     pub use backfuse_swiglu as swiglu;
     pub use backfuse_xent as xent;
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/layers.md")]
+#[doc = include_str!("../../../docs/experts.md")]
+mod examples_in_the_docs {}

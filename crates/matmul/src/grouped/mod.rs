@@ -5,7 +5,7 @@ mod cpu;
 pub(crate) mod cuda;
 
 use backfuse_elementwise::{contiguous, copy};
-use backfuse_tensor::{Backend, Context, DType, Device, Error, Result, SavedTensor, Tensor};
+use backfuse_tensor::{Backend, Context, DType, Device, Error, Layout, Result, SavedTensor, Tensor, dims};
 
 use crate::flip;
 
@@ -151,14 +151,16 @@ fn has_dense_columns(matrices: &Tensor) -> bool {
     matrices.strides()[1] == 1 && matrices.strides()[2] != 1
 }
 
-/// On a GPU each row also starts at a multiple of 16 bytes, for which a copy is padded.
+/// On a GPU, rows are fetched in whole chunks of 16 bytes, so a copy is padded to those.
 fn with_dense_rows(ctx: &Context, input: &Tensor) -> Result<Tensor> {
-    let (alignment, last) =
+    let (chunk, last) =
         (if ctx.device() == Device::Cpu { 1 } else { 16 / input.dtype().size() }, input.rank() - 1);
-    if input.has_aligned_rows(alignment) && !input.may_overlap() {
+    let (mut padded, mut strides) = (dims(input.shape()), dims(input.strides()));
+    (padded[last], strides[last]) = (padded[last].next_multiple_of(chunk), 1);
+    let has_room = input.with_layout(Layout::strided(&padded, &strides, input.layout().offset())?).is_ok();
+    if has_room && input.has_aligned_rows(chunk) && !input.may_overlap() {
         return Ok(input.clone());
     }
-    let padded = [&input.shape()[..last], &[input.shape()[last].next_multiple_of(alignment)]].concat();
     let rows = ctx.empty(&padded, input.dtype())?.narrow(last, 0, input.shape()[last])?;
     copy(ctx, &rows, input).map(|()| rows)
 }
