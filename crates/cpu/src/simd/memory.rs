@@ -80,6 +80,14 @@ impl<S: Simd> Vectors<S> {
         );
     }
 
+    /// As [`Block::emit`], for results that are not floats.
+    #[inline(always)]
+    pub fn emit_bytes(self, bytes: &[u8], out: &mut [u8]) {
+        for (out, bytes) in out.chunks_mut(register_bytes::<S>()).zip(bytes.chunks(register_bytes::<S>())) {
+            store_bytes::<S>(out, load_bytes(bytes), self.streaming);
+        }
+    }
+
     /// The elements of `out` before the first address that can be streamed to.
     #[inline(always)]
     pub fn unaligned_head(self, out: Floats<'_>) -> usize {

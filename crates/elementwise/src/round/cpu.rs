@@ -12,10 +12,11 @@ const SHIFTER: f64 = (3u64 << 51) as f64;
 
 pub(super) fn run(input: &Tensor, out: &Tensor) -> Result<()> {
     let (size, first_bad) = (out.dtype().size(), &AtomicUsize::new(usize::MAX));
+    let stores = Stores::for_output(out.bytes());
     let (workers, input, mut out) = (parallel::workers(input.numel()), input.read()?, out.write()?);
     parallel::for_each(workers, out.bytes().chunks_mut(TASK_ELEMENTS * size).enumerate(), |(task, out)| {
         let first = task * TASK_ELEMENTS;
-        simd::run(Stores::Cached, Task { input: input.floats().skip(first), first, size, out, first_bad });
+        simd::run(stores, Task { input: input.floats().skip(first), first, size, out, first_bad });
     });
     match first_bad.load(Relaxed) {
         usize::MAX => Ok(()),
@@ -59,7 +60,11 @@ impl Task<'_> {
                 if lanes.iter().fold(true, |all, value| all & (value.abs() < surely_fits)) {
                     let shifted =
                         |value: f32| (f64::from(value) + SHIFTER).to_bits() as i64 - SHIFTER.to_bits() as i64;
-                    return out.iter_mut().zip(lanes).for_each(|(out, value)| *out = narrow(shifted(value)));
+                    let mut integers = [[0; SIZE]; 32];
+                    for (integer, value) in integers.iter_mut().zip(lanes) {
+                        *integer = narrow(shifted(value));
+                    }
+                    return vectors.emit_bytes(integers.as_flattened(), out.as_flattened_mut());
                 }
                 for (lane, (out, value)) in out.iter_mut().zip(lanes.map(f32::round_ties_even)).enumerate() {
                     if !(-end..end).contains(&value) {
