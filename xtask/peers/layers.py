@@ -158,6 +158,14 @@ def swiglu_clamped(make: Maker, rows: int, width: int) -> Workload:
     return Workload(lambda: [make.leaf(rows, 2 * width)], plain)
 
 
+def glu_linear(make: Maker, rows: int, width: int, outputs: int) -> Workload:
+    def inputs() -> list[Tensor]:
+        weight = (make.fixed(outputs, width) / width**0.5).requires_grad_()
+        return [make.leaf(rows, width), make.leaf(rows, width), weight]
+
+    return Workload(inputs, lambda gate, up, weight: functional.linear(functional.silu(gate) * up, weight))
+
+
 def sdpa(make: Maker, batch: int, heads: int, key_heads: int, tokens: int, size: int) -> Workload:
     attend = partial(functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
 
@@ -210,4 +218,5 @@ def embed_frequent(make: Maker, *shape: int) -> Workload:
 
 NORMS = (norm, add_norm, gated_norm, layer_norm)
 ROPES = (rope, rope_interleaved, rope_partial, rope_in_place, rope_vision, norm_rope)
-ALL = (*NORMS, *ROPES, swiglu, geglu, swiglu_clamped, sdpa, embedding, embed_grad_add, embed_frequent)
+ACTIVATIONS = (swiglu, geglu, swiglu_clamped, glu_linear)
+ALL = (*NORMS, *ROPES, *ACTIVATIONS, sdpa, embedding, embed_grad_add, embed_frequent)

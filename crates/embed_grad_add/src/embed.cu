@@ -117,7 +117,8 @@ struct Addition {
         Total<PACKS> total(extent, thread);
         if (total.place >= extent.tokens) return;
         const u32 begin = total.place, id = keys.id(begin), long_run = extent.long_run;
-        if (fault.raised() | (id == extent.vocabulary) | keys.has(begin - 1, id) | keys.has(begin + long_run - 1, id)) return;
+        const bool is_long = keys.has(begin + long_run - 1, id);
+        if (fault.raised() | (id == extent.vocabulary) | keys.has(begin - 1, id) | is_long) return;
         total.read(main_grad[id]);
         total.add<2, G>(begin, keys.end_of_run(begin, 1) + 1, tokens());
         total.write(main_grad[id]);

@@ -31,7 +31,8 @@ struct Head : Row {
             Floats<PACK> packs[2] = {head[i], head[i + SHARING - 1]};
             const Floats<ANGLES> cosines = load<ANGLES>(cos + first_pair(i)), sines = load<ANGLES>(sin + first_pair(i));
             UNROLL for (int j = 0; j < ANGLES; j++) {
-                float &first = packs[0][WITHIN_PACKS ? 2 * j : j], &second = packs[SHARING - 1][WITHIN_PACKS ? 2 * j + 1 : j];
+                float& first = packs[0][WITHIN_PACKS ? 2 * j : j];
+                float& second = packs[SHARING - 1][WITHIN_PACKS ? 2 * j + 1 : j];
                 const float a = first, b = second, sine = sines[j] * direction;
                 first = a * cosines[j] - b * sine;
                 second = b * cosines[j] + a * sine;

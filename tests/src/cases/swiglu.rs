@@ -61,6 +61,17 @@ pub const LINEAR: Op = Op {
         };
         (0..VARIANTS.len(), size(30), width(64), size(30)).prop_map(case).boxed()
     },
+    axes: "rows x width x outputs",
+    shapes: |device| if device == Device::Cpu { &[&[2048, 1536, 576]] } else { &[&[16_384, 3072, 1024]] },
+    benchmark: |shape, dtype| {
+        let &[rows, width, outputs] = shape else { return None };
+        let case = shared(Glu { outputs: Some(outputs), ..Glu::new(0, rows, width, dtype) });
+        Some(Benchmark {
+            case,
+            bytes: rows * (6 * width + 2 * outputs) * dtype.size(),
+            flops: 6 * rows * width * outputs,
+        })
+    },
     ..Op::SMALL
 };
 
@@ -182,6 +193,11 @@ impl Case for Glu {
                 .for_each(|((input, position), grad)| grads[input][position] = grad);
         }
         Expected { outputs: vec![out], grads }
+    }
+
+    fn run_unfused(&self, inputs: &[Var]) -> Option<Result<Vec<Var>>> {
+        let (weight, hidden) = (inputs.get(self.parts())?, self.run(&inputs[..self.parts()]));
+        Some(hidden.and_then(|hidden| Ok(vec![hidden[0].linear(weight)?])))
     }
 
     fn window(&self, at: f64) -> Option<Window> {

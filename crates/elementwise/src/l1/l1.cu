@@ -37,7 +37,8 @@ KERNEL(THREADS) l1_loss(const __grid_constant__ Pass pass) {
     if (first + PART <= pass.count) {
         const auto place = [&](int i) { return first + (i * THREADS + threadIdx.x) * PACK; };
         Pack<T, PACK> inputs[PACKS], targets[PACKS];
-        UNROLL for (int i = 0; i < PACKS; i++) inputs[i].load(pass.input + place(i)), targets[i].load(pass.target + place(i));
+        UNROLL for (int i = 0; i < PACKS; i++)
+            inputs[i].load(pass.input + place(i)), targets[i].load(pass.target + place(i));
         UNROLL for (int i = 0; i < PACKS; i++) total += apply(pass, place(i), inputs[i].widened(), targets[i].widened());
     } else {
         for (i64 at = first + threadIdx.x; at < pass.count; at += THREADS)

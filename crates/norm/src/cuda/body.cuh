@@ -232,8 +232,8 @@ DEVICE void prefetch(const Row& row) {
     }
 }
 
-// Each of `blocks`, or of so many clusters, takes every so many groups of rows. It starts from the last, which were touched most
-// recently and may still be in the L2 cache. `partials` are those of the weight and the bias.
+// Each of `blocks`, or of so many clusters, takes every so many groups of rows. It starts from the last, which
+// were touched most recently and may still be in the L2 cache. `partials` are those of the weight and the bias.
 template <class Job> DEVICE void differentiate(const Job& job, i64 block, i64 blocks, float* const (&partials)[2]) {
     const Scaling& scaling = job.scaling;
     const auto own = [&](float* all) { return all ? all + block * WIDTH : nullptr; };

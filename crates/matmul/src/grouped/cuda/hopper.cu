@@ -78,7 +78,8 @@ template <int SHARERS> DEVICE void copy_panel(char* to, const TensorMap& map, in
 #define COPY(MULTICAST, MASK) \
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" MULTICAST \
                  " [%0], [%1, {%2, %3, %4}], [%5]" MASK ";" \
-                 ::"r"(shared_address(to)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&filled)), "h"(mask) \
+                 ::"r"(shared_address(to)), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), \
+                 "r"(shared_address(&filled)), "h"(mask) \
                  : "memory")
     if constexpr (SHARERS > 1) COPY(".multicast::cluster", ", %6");
     else COPY("", "");
@@ -93,7 +94,9 @@ DEVICE void produce(const Problem& problem, const TensorMap& left, const TensorM
     Part part;
     for (int round = 0; part.take(problem, round, true); round++) {
         const Job& job = part.job;
-        const auto grouped = [&](int col, int row) { return make_int3(col, -missing_rows(job.end - job.begin - row), job.begin + row); };
+        const auto grouped = [&](int col, int row) {
+            return make_int3(col, -missing_rows(job.end - job.begin - row), job.begin + row);
+        };
         for (int depth = 0; depth < part.steps * 64; depth += 64, cursor.advance()) {
             auto& stage = shared().stages[cursor.stage];
             Barrier& filled = shared().filled[cursor.stage];
@@ -102,12 +105,16 @@ DEVICE void produce(const Problem& problem, const TensorMap& left, const TensorM
             UNROLL for (int i = 0; i < 2; i += CLUSTER_COLS) {
                 const int top = part.top(i + across);
                 // Rows after the last group are left out, so that they give zeros whatever they hold.
-                const int3 at = FORM == DEPTH ? grouped(top, depth) : job.group < problem.groups ? grouped(depth, top) : make_int3(0, -64, 0);
+                const int3 at = FORM == DEPTH                ? grouped(top, depth)
+                                : job.group < problem.groups ? grouped(depth, top)
+                                                             : make_int3(0, -64, 0);
                 copy_panel<CLUSTER_COLS>(stage.left[i + across], left, at, filled, same_rows);
             }
             UNROLL for (int i = 0; i < 4; i += CLUSTER_ROWS) {
                 const int col = part.corner.y + (i + down) * 64;
-                const int3 at = FORM == DEPTH ? grouped(col, depth) : FORM == ROWS ? make_int3(col, depth, job.group) : make_int3(depth, col, job.group);
+                const int3 at = FORM == DEPTH  ? grouped(col, depth)
+                                : FORM == ROWS ? make_int3(col, depth, job.group)
+                                               : make_int3(depth, col, job.group);
                 copy_panel<CLUSTER_ROWS>(stage.right[i + down], right, at, filled, same_cols);
             }
         }
@@ -115,7 +122,8 @@ DEVICE void produce(const Problem& problem, const TensorMap& left, const TensorM
 }
 
 // sums[64 × 256] = left[64 × 16] · right[16 × 256], plus the sums so far if it `adds`.
-template <bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED> DEVICE void multiply_wide(float (&sums)[128], u64 left, u64 right, int adds) {
+template <bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED>
+DEVICE void multiply_wide(float (&sums)[128], u64 left, u64 right, int adds) {
 #define THIRTY_TWO(at) EIGHT(at), EIGHT(at + 8), EIGHT(at + 16), EIGHT(at + 24)
 #define MULTIPLY(TYPE) \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %130, 0;" \
@@ -144,7 +152,8 @@ DEVICE void store_panels(const TensorMap& out, const Part& part, int row, const 
         if (lane == 0) asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
         __syncwarp();
         UNROLL for (int square = 0; square < 4; square++) {
-            const auto pair = [&](int i) { return narrow_pair<T>(sums[panel * 32 + square * 8 + i], sums[panel * 32 + square * 8 + i + 1]); };
+            const float* own = &sums[panel * 32 + square * 8];
+            const auto pair = [&](int i) { return narrow_pair<T>(own[i], own[i + 1]); };
             const u32 to = buffer + lane % 16 * 128 + ((square * 2 + lane / 16) ^ lane % 8) * 16;
             asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pair(0)),
                          "r"(pair(2)), "r"(pair(4)), "r"(pair(6))
@@ -153,7 +162,8 @@ DEVICE void store_panels(const TensorMap& out, const Part& part, int row, const 
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
         __syncwarp();
         if (lane == 0)
-            asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
+            asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                         "cp.async.bulk.commit_group;"
                          ::"l"(&out), "r"(part.corner.y + panel * 64), "r"(FORM == DEPTH ? row : part.job.begin + row),
                          "r"(FORM == DEPTH ? part.job.group : 0), "r"(buffer)
                          : "memory");
@@ -202,8 +212,8 @@ DEVICE void consume(const Problem& problem, const TensorMap& out) {
             store_panels(out, part, top + first, sums);
         } else if (first > -16) {
             UNROLL for (int i = 0; i < 128; i += 2) {
-                const int row = first + i / 2 % 2 * 8 + lane / 4;
-                if (row >= 0) problem.store_pair(part.job, top + row, part.corner.y + i / 4 * 8 + lane % 4 * 2, sums[i], sums[i + 1]);
+                const int row = first + i / 2 % 2 * 8 + lane / 4, col = part.corner.y + i / 4 * 8 + lane % 4 * 2;
+                if (row >= 0) problem.store_pair(part.job, top + row, col, sums[i], sums[i + 1]);
             }
         }
     }

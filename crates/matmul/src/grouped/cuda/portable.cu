@@ -15,9 +15,11 @@ template <bool ALONG_DEPTH> struct Slab {
     DEVICE void fetch(Rows<const T> matrix, int2 start, int2 end) {
         if (!ALONG_DEPTH) start = {start.y, start.x}, end = {end.y, end.x};
         UNROLL for (int pass = 0; pass < HEIGHT * WIDTH / CHUNK / THREADS; pass++) {
-            const int chunk = pass * THREADS + threadIdx.x, row = chunk / (WIDTH / CHUNK), col = chunk % (WIDTH / CHUNK) * CHUNK;
+            const int chunk = pass * THREADS + threadIdx.x;
+            const int row = chunk / (WIDTH / CHUNK), col = chunk % (WIDTH / CHUNK) * CHUNK;
             const int count = start.x + row < end.x ? min(max(end.y - start.y - col, 0), CHUNK) : 0;
-            copy_async<16>(&elements[row][col], count ? matrix[start.x + row] + start.y + col : matrix.first, count * sizeof(T));
+            const T* from = count ? matrix[start.x + row] + start.y + col : matrix.first;
+            copy_async<16>(&elements[row][col], from, count * sizeof(T));
         }
     }
 
