@@ -50,12 +50,15 @@ impl Normaliser<'_> {
         else {
             return;
         };
-        let (centre, mut squares) = (self.centre(vectors, x), vectors.splat(0.0));
+        let (centre, mut squares) = (self.centre(vectors, &[x]), vectors.splat(0.0));
         vectors.blocks(
             x.count(),
             #[inline(always)]
             |block| {
                 let mut value = self.centred(block, x, centre);
+                if kind == Kind::Layer {
+                    self.prefetch_third(vectors, block, &[x], 1);
+                }
                 if kind == Kind::AddRms {
                     block.prefetch(side, self.ahead);
                     value = vectors.round(value + block.load(side), dtype);
@@ -74,7 +77,10 @@ impl Normaliser<'_> {
             &mut normed,
             #[inline(always)]
             |block, normed| {
-                block.prefetch(x, self.ahead);
+                match kind {
+                    Kind::Layer => self.prefetch_third(vectors, block, &[x], 2),
+                    _ => block.prefetch(x, self.ahead),
+                }
                 let mut value = self.centred(block, x, centre);
                 if kind == Kind::AddRms {
                     value = vectors.round(value + block.load(side), dtype);
@@ -103,14 +109,17 @@ impl Normaliser<'_> {
         let (Formula { kind, dtype, .. }, width) = (self.formula, self.gains.len());
         let Row { x, side, outputs: [mut grad_x, mut grad_gate] } = row.fixed(dtype, width);
         let (upstream, centre, one) =
-            (upstream.fixed(dtype, width), self.centre(vectors, x), vectors.splat(1.0));
+            (upstream.fixed(dtype, width), self.centre(vectors, &[x, upstream]), vectors.splat(1.0));
         let mut weight_sums = weight_sums.as_mut().map(|sums| &mut sums[..width]);
         let [mut squares, mut products, mut total] = [vectors.splat(0.0); 3];
         vectors.blocks(
             width,
             #[inline(always)]
             |block| {
-                block.prefetch(x, self.ahead);
+                match kind {
+                    Kind::Layer => self.prefetch_third(vectors, block, &[x, upstream], 1),
+                    _ => block.prefetch(x, self.ahead),
+                }
                 let (x, mut m) = (self.centred(block, x, centre), block.load(upstream));
                 if kind == Kind::GatedRms {
                     m = m * (block.load(side) * block.load(side).sigmoid());
@@ -127,7 +136,10 @@ impl Normaliser<'_> {
             width,
             #[inline(always)]
             |block| {
-                block.prefetch(upstream, self.ahead);
+                match kind {
+                    Kind::Layer => self.prefetch_third(vectors, block, &[x, upstream], 2),
+                    _ => block.prefetch(upstream, self.ahead),
+                }
                 if matches!(kind, Kind::AddRms | Kind::GatedRms) {
                     block.prefetch(side, self.ahead);
                 }
@@ -157,16 +169,33 @@ impl Normaliser<'_> {
 
     /// LayerNorm takes a pass of its own for the mean: a sum of raw squares would lose a small variance.
     #[inline(always)]
-    fn centre<S: Simd>(&self, vectors: Vectors<S>, x: Floats<'_>) -> f32 {
-        let mut total = vectors.splat(0.0);
+    fn centre<S: Simd>(&self, vectors: Vectors<S>, inputs: &[Floats<'_>]) -> f32 {
+        let (x, mut total) = (inputs[0], vectors.splat(0.0));
         if self.formula.kind == Kind::Layer {
             vectors.blocks(
                 x.count(),
                 #[inline(always)]
-                |block| total += block.load(x),
+                |block| {
+                    self.prefetch_third(vectors, block, inputs, 0);
+                    total += block.load(x);
+                },
             );
         }
         total.sum() / x.count() as f32
+    }
+
+    /// Each of LayerNorm's three loops asks for a third of the later rows, so that memory is busy through all.
+    #[inline(always)]
+    fn prefetch_third<S: Simd>(
+        &self,
+        vectors: Vectors<S>,
+        block: Block<S>,
+        inputs: &[Floats<'_>],
+        third: usize,
+    ) {
+        for &input in inputs {
+            vectors.block((third * input.count() + block.start) / 3).prefetch(input, self.ahead);
+        }
     }
 
     /// With 0 in the spare lanes.
