@@ -1,0 +1,1 @@
+//! CANN's operators on backfuse's tensors.

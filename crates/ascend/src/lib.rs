@@ -1,0 +1,1 @@
+//! The Ascend back end of backfuse.

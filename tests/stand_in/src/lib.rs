@@ -1,0 +1,1 @@
+//! A strict imitation of CANN, for tests.
