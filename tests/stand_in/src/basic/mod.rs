@@ -1,0 +1,1 @@
+//! The building blocks: elementwise operators, reductions and indexing.
