@@ -14,7 +14,10 @@ mod control;
 mod error;
 mod fused;
 mod handle;
+mod hccl;
 mod op;
 mod runtime;
 #[cfg(test)]
 mod testing;
+#[cfg(test)]
+mod tests;

@@ -163,23 +163,20 @@ pub fn launch(
         let described = executor.descriptors.iter().all(|&handle| DESCRIPTORS.with(handle, |_| ()).is_ok());
         rule!(described, "a descriptor was destroyed between the two phases");
         rule!(size >= executor.workspace, "a workspace of {size} bytes is less than {}", executor.workspace);
-        let workspace = (size > 0).then(|| device_region(workspace, size)).transpose()?;
-        let block = workspace.as_ref().map(|region| region.block.clone());
-        let scratch = workspace.map(|mut region| {
-            region.range.end = region.range.start + executor.workspace;
-            region
-        });
-        let start = scratch.as_ref().map_or(0, |region| region.range.start);
-        rule!(start.is_multiple_of(WORKSPACE_ALIGNMENT), "the workspace is not aligned to 32 bytes");
+        rule!(workspace.is_multiple_of(WORKSPACE_ALIGNMENT), "the workspace is not aligned to 32 bytes");
+        let scratch = (size > 0).then(|| device_region(workspace, size)).transpose()?;
+        let scratch = scratch.map(|region| region.first(executor.workspace));
+        let scratch_block = scratch.as_ref().map(|region| region.block.clone());
 
         let (run, faults) = (executor.run, SETTINGS.fault_in == operator);
-        stream.submit(operator, executor.blocks.iter().chain(&block), move || {
+        let work = move || {
             require!(!faults, "injected fault");
             // Before and after, so that neither an input nor an output survives in the workspace.
             let scribble = || scratch.iter().for_each(|region| region.fill(GARBAGE));
             scribble();
             run().map(|()| scribble())
-        })
+        };
+        stream.submit(operator, executor.blocks.iter().chain(&scratch_block), work).map(drop)
     })
 }
 

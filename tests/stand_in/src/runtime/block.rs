@@ -110,6 +110,10 @@ pub struct Region {
 }
 
 impl Region {
+    pub fn first(self, size: usize) -> Self {
+        Self { range: self.range.start..self.range.start + size, ..self }
+    }
+
     pub fn read(&self) -> Vec<u8> {
         self.block.access(self.range.clone(), |bytes| bytes.to_vec())
     }

@@ -1,7 +1,9 @@
 //! Counts of what is live, for reports of leaks.
 
+use super::event::EVENTS;
 use super::memory::count_blocks;
 use super::stream::STREAMS;
+use crate::hccl::COMMUNICATORS;
 use crate::op::descriptor::DESCRIPTORS;
 use crate::op::executor::EXECUTORS;
 
@@ -21,8 +23,10 @@ fn take(wanted: impl Fn(Option<usize>) -> bool) -> Census {
         ("device blocks", count_blocks(|device| device.is_some() && wanted(device))),
         ("host blocks", count_blocks(|device| device.is_none() && wanted(None))),
         ("streams", STREAMS.count(|stream| wanted(Some(stream.device)))),
+        ("events", EVENTS.count(|event| wanted(Some(event.device)))),
         ("descriptors", DESCRIPTORS.count(|_| wanted(None))),
         ("executors", EXECUTORS.count(|_| wanted(None))),
+        ("communicators", COMMUNICATORS.count(|communicator| wanted(Some(communicator.device)))),
     ]
 }
 

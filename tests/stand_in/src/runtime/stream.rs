@@ -53,19 +53,19 @@ impl Stream {
         Ok(stream)
     }
 
-    /// Queues `work`, which uses `blocks`. If it fails, the device has faulted.
+    /// Queues `work`, which uses `blocks`, and returns the point after it. If it fails, the device has faulted.
     pub fn submit<'a>(
-        &self,
+        self: &Arc<Self>,
         name: &'static str,
         blocks: impl IntoIterator<Item = &'a Arc<Block>>,
         work: impl FnOnce() -> Result + Send + 'static,
-    ) -> Result {
+    ) -> Result<Mark> {
         let claim = |block: &Arc<Block>| check_on_device(block, self.device).and_then(|()| block.claim());
         let _claims = blocks.into_iter().map(claim).collect::<Result<_>>()?;
         let mut queue = self.queue.lock();
         queue.jobs.push_back(Job { name, work: Box::new(work), _claims });
         queue.submitted += 1;
-        Ok(())
+        Ok(Mark { stream: self.clone(), jobs: queue.submitted })
     }
 
     /// The point after everything submitted so far.
