@@ -30,12 +30,11 @@ macro_rules! run {
 pub(crate) use run;
 
 pub fn text(pointer: *const c_char) -> String {
-    // SAFETY: the library returns NULL or a string that ends in NUL.
     if pointer.is_null() {
-        String::new()
-    } else {
-        unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
+        return String::new();
     }
+    // SAFETY: the library's strings end in NUL.
+    unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
 }
 
 /// A status together with the thread's error text.
@@ -121,11 +120,6 @@ impl Rig {
     pub fn ints(&self, values: &[i64]) -> Handle {
         // SAFETY: the length is the slice's.
         self.own(aclDestroyIntArray, unsafe { aclCreateIntArray(values.as_ptr(), values.len() as u64) })
-    }
-
-    pub fn bools(&self, values: &[bool]) -> Handle {
-        // SAFETY: the length is the slice's.
-        self.own(aclDestroyBoolArray, unsafe { aclCreateBoolArray(values.as_ptr(), values.len() as u64) })
     }
 
     /// A list that takes over `members`.
