@@ -29,6 +29,11 @@ pub trait Case: Debug + Send + Sync {
         None
     }
 
+    /// Whether a vendor's fused operator is allowed a 16-bit rounding in what it makes of this input.
+    fn vendor_may_round(&self, _input: usize) -> bool {
+        true
+    }
+
     /// How many of the outputs, which come first, have a gradient.
     fn differentiable_outputs(&self) -> usize {
         usize::MAX

@@ -3,13 +3,14 @@
 use std::{ops::Range, sync::Arc};
 
 use backfuse::{
-    BackwardOptions, Context, DType, Device, Error, Result, Tensor, Var, no_grad, ops::elementwise,
+    BackwardOptions, Context, DType, Device, Error, Result, Tensor, Var, ascend::usage, no_grad,
+    ops::elementwise,
 };
 use backfuse_core::Real;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use crate::{Arrangement, Case, Comparison, Fill, Operand};
+use crate::{Arrangement, Case, Comparison, Fill, Operand, case::rounded};
 
 /// A case, and the seed of everything else about it.
 #[derive(Clone, Debug)]
@@ -207,30 +208,41 @@ impl Instance {
         outputs: &[Option<Vec<Range<usize>>>],
     ) -> Result<Vec<Comparison>> {
         let read = |tensor: &Tensor, part: &[Range<usize>]| values(&cut(tensor, part)?);
-        let given = self.inputs.iter().zip(inputs).map(|(input, part)| read(input.value(), part).map(exact));
+        let given = self.inputs.iter().zip(inputs).map(|(input, part)| read(input.value(), part));
         let upstream = self
             .upstream
             .iter()
             .zip(outputs)
-            .map(|(upstream, part)| read(upstream, part.as_deref().unwrap_or_default()).map(exact));
-        let expected =
-            case.reference(&given.collect::<Result<Vec<_>>>()?, &upstream.collect::<Result<Vec<_>>>()?);
-        let mut comparisons = self.run(|results| {
-            assert_eq!(results.len(), expected.outputs.len(), "a reference for each output");
-            let checked = expected
-                .outputs
-                .into_iter()
-                .enumerate()
-                .filter_map(|(index, expected)| Some((index, outputs[index].as_ref()?, expected)));
-            let compare = |(index, part, expected): (usize, &Vec<_>, _)| {
-                Ok(Comparison {
-                    name: format!("output {index}"),
-                    got: read(results[index].value(), part)?,
-                    expected,
-                })
+            .map(|(upstream, part)| read(upstream, part.as_deref().unwrap_or_default()));
+        let (given, upstream) = (given.collect::<Result<Vec<_>>>()?, upstream.collect::<Result<Vec<_>>>()?);
+        let (results, usage) = usage::watch(|| {
+            self.run(|results| {
+                let parts = results.iter().zip(outputs);
+                parts
+                    .map(|(result, part)| part.as_ref().map(|part| read(result.value(), part)).transpose())
+                    .collect()
+            })
+        });
+
+        // A vendor's 16-bit intermediates are allowed for as one more rounding of each operand.
+        let reals =
+            |values: Vec<f64>, tensor: &Tensor, may_round: bool| match may_round && usage.rounds_inside {
+                true => rounded(exact(values), tensor.dtype()),
+                false => exact(values),
             };
-            checked.map(compare).collect::<Result<Vec<_>>>()
-        })?;
+        let given = given.into_iter().zip(&self.inputs).enumerate();
+        let given =
+            given.map(|(index, (values, input))| reals(values, input.value(), case.vendor_may_round(index)));
+        let upstream =
+            upstream.into_iter().zip(&self.upstream).map(|(values, tensor)| reals(values, tensor, true));
+        let (results, expected): (Vec<_>, _) =
+            (results?, case.reference(&Vec::from_iter(given), &Vec::from_iter(upstream)));
+        assert_eq!(results.len(), expected.outputs.len(), "a reference for each output");
+        let compare = |(index, (got, expected)): (usize, (Option<_>, _))| {
+            Some(Comparison { name: format!("output {index}"), got: got?, expected })
+        };
+        let mut comparisons =
+            Vec::from_iter(results.into_iter().zip(expected.outputs).enumerate().filter_map(compare));
         for (index, input) in self.inputs.iter().enumerate().filter(|(_, input)| input.requires_grad()) {
             let got = input.grad().map_or(Ok(Vec::new()), |grad| read(&grad, &inputs[index]))?;
             comparisons.push(Comparison {

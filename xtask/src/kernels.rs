@@ -28,10 +28,11 @@ pub fn compile_all() -> Result<()> {
             );
         }
     }
-    let errors: Vec<_> = crate::map_on_threads(&builds, |(program, arch)| program.compile(*arch).err())
-        .into_iter()
-        .flatten()
-        .collect();
+    let errors: Vec<_> =
+        crate::map_on_threads(&builds, usize::MAX, |(program, arch)| program.compile(*arch).err())
+            .into_iter()
+            .flatten()
+            .collect();
     // One mistake in a shared header fails every build alike.
     let distinct: std::collections::BTreeSet<_> = errors.iter().map(ToString::to_string).collect();
     distinct.iter().for_each(|error| eprintln!("{error}"));

@@ -2,8 +2,11 @@
 
 mod bench;
 mod bundle;
+mod headers;
 mod kernels;
 mod parity;
+mod stand_in;
+mod support;
 mod test;
 mod tools;
 
@@ -25,6 +28,12 @@ enum Task {
     Bundle(bundle::Options),
     /// Compile every CUDA kernel with NVRTC, which needs no card
     CompileKernels,
+    /// Compare our declarations of CANN with Huawei's headers, which needs no NPU
+    CheckHeaders(headers::Options),
+    /// Build the tests' imitation of CANN, and print what ASCEND_HOME_PATH must be to use it
+    StandIn,
+    /// Run each option on the devices present, and rewrite their columns of the support table
+    Support(support::Options),
 }
 
 fn main() -> Result<()> {
@@ -34,13 +43,16 @@ fn main() -> Result<()> {
         Task::Test(options) => test::run_all(&options),
         Task::Bundle(options) => bundle::write(&options),
         Task::CompileKernels => kernels::compile_all(),
+        Task::CheckHeaders(options) => headers::run_check(&options),
+        Task::StandIn => stand_in::install().map(|home| println!("{}", home.display())),
+        Task::Support(options) => support::run(&options),
     }
 }
 
 /// What `run-parity` and `bench` share.
 #[derive(Args)]
 struct Selection {
-    /// cpu, cuda or cuda:N [default: the first accelerator, or else cpu]
+    /// cpu, cuda[:N] or ascend[:N] [default: the first accelerator, or else cpu]
     #[arg(long)]
     device: Option<Device>,
     /// Only this op; may be repeated
@@ -72,8 +84,8 @@ impl Selection {
     }
 }
 
-/// `work` for each item, in order, on all cores. Plain threads leave rayon's to the ops.
-fn map_on_threads<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> U + Sync) -> Vec<U> {
+/// `work` for each item, in order, on up to `most` cores. Plain threads leave rayon's to the ops.
+fn map_on_threads<T: Sync, U: Send>(items: &[T], most: usize, work: impl Fn(&T) -> U + Sync) -> Vec<U> {
     let next = std::sync::atomic::AtomicUsize::new(0);
     let take = || next.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
     let worker = || {
@@ -82,7 +94,7 @@ fn map_on_threads<T: Sync, U: Send>(items: &[T], work: impl Fn(&T) -> U + Sync) 
             .collect::<Vec<_>>()
     };
     let mut results: Vec<_> = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..std::thread::available_parallelism().map_or(1, usize::from))
+        let threads: Vec<_> = (0..std::thread::available_parallelism().map_or(1, usize::from).min(most))
             .map(|_| scope.spawn(worker))
             .collect();
         threads.into_iter().flat_map(|thread| thread.join().expect("a worker panicked")).collect()

@@ -37,6 +37,12 @@ pub mod ops {
     pub use backfuse_xent as xent;
 }
 
+/// What is particular to Ascend NPUs.
+pub mod ascend {
+    pub use backfuse_aclnn::{findings, usage};
+    pub use backfuse_ascend::shutdown;
+}
+
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/layers.md")]
 #[doc = include_str!("../../../docs/experts.md")]

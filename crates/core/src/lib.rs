@@ -2,7 +2,9 @@
 
 mod dtype;
 mod error;
+pub mod fault;
 mod layout;
+pub mod ordered;
 pub mod pool;
 mod real;
 mod walk;

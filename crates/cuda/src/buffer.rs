@@ -1,15 +1,15 @@
-//! Pooled device memory that stays ordered across streams.
+//! Device memory.
 
-use std::sync::Arc;
+use backfuse_core::{Error, Result, ordered, pool::Pool};
+use cudarc::driver::{result, sys};
 
-use backfuse_core::{Error, Result, pool::Mode};
-use cudarc::driver::result;
-use parking_lot::Mutex;
+use crate::{Gpu, Stream, gpu::During};
 
-use crate::{Gpu, Stream};
+/// Pooled memory, aligned to 256 bytes.
+pub type Buffer = ordered::Buffer<Stream>;
 
 /// One allocation from the driver.
-pub(crate) struct Block {
+pub struct Block {
     gpu: &'static Gpu,
     address: u64,
 }
@@ -25,61 +25,49 @@ impl Drop for Block {
     }
 }
 
-/// Device memory of unspecified content, aligned to 256 bytes.
-///
-/// It belongs to the stream that used it last. Another stream first waits for that one, and when dropped
-/// it is reused only there. So callers never order streams by hand.
-pub struct Buffer {
-    block: Option<Block>,
-    address: u64,
-    size: usize,
-    home: Mutex<Arc<Stream>>,
-}
+impl ordered::Stream for Stream {
+    type Block = Block;
 
-impl Buffer {
-    /// At least `bytes` of memory, for use on `stream`.
-    pub fn new(stream: &Arc<Stream>, bytes: usize) -> Result<Buffer> {
-        let gpu = stream.gpu();
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn pool(&self) -> &'static Pool<Block> {
+        &self.gpu().pool
+    }
+
+    fn take_block(&self, bytes: usize) -> Result<(Block, u64, usize)> {
+        let gpu = self.gpu();
         let allocate = |size| {
             gpu.bind().ok()?;
             // SAFETY: the memory is only ever read as numbers, for which any bits are valid.
             Some(Block { gpu, address: unsafe { result::malloc_sync(size) }.ok()? })
         };
-        let Some((block, size)) = gpu.pool.take(stream.id(), bytes, allocate) else {
+        let Some((block, size)) = gpu.pool.take(self.id, bytes, allocate) else {
             // A context that an earlier fault has killed refuses every allocation.
-            crate::gpu::During::during(result::ctx::synchronize(), "cuMemAlloc")?;
+            result::ctx::synchronize().during("cuMemAlloc")?;
             return Err(Error::OutOfMemory { device: format!("cuda:{}", gpu.ordinal()), bytes });
         };
-        let buffer =
-            Buffer { address: block.address, block: Some(block), size, home: Mutex::new(stream.clone()) };
-        if Mode::current() == Mode::Poison {
-            // SAFETY: the block holds `size` bytes.
-            unsafe { stream.fill(buffer.address, Mode::POISON, size) }?;
-        }
-        Ok(buffer)
+        let address = block.address;
+        Ok((block, address, size))
     }
 
-    /// The address, for work that the caller is about to queue on `stream`.
-    #[inline]
-    pub fn address_on(&self, stream: &Arc<Stream>) -> Result<u64> {
-        let mut home = self.home.lock();
-        if !Arc::ptr_eq(&home, stream) {
-            stream.wait_for(&home)?;
-            *home = stream.clone();
+    fn wait_for(&self, other: &Stream) -> Result<()> {
+        self.gpu().bind()?;
+        let event =
+            result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate")?;
+        // SAFETY: both streams are alive, and the driver keeps a destroyed event until it has fired.
+        unsafe {
+            let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+            let waited = result::event::record(event, other.raw())
+                .and_then(|()| result::stream::wait_event(self.raw(), event, flags));
+            waited.and(result::event::destroy(event)).during("cuStreamWaitEvent")
         }
-        Ok(self.address)
     }
 
-    /// The address, to judge alignment by.
-    pub fn address(&self) -> u64 {
-        self.address
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        if let Some(block) = self.block.take() {
-            block.gpu.pool.give(self.home.get_mut().id(), self.size, block);
-        }
+    unsafe fn fill(&self, address: u64, byte: u8, len: usize) -> Result<()> {
+        self.gpu().bind()?;
+        // SAFETY: the caller's promise.
+        unsafe { result::memset_d8_async(address, byte, len, self.raw()) }.during("cuMemsetD8Async")
     }
 }

@@ -1,19 +1,13 @@
-//! The record in which kernels report a bad index, so that the host need not wait to check indices.
+//! The card's record of a bad index, which is `Fault` in `prelude.cuh`.
 
-use backfuse_core::{Error, Result};
+use backfuse_core::{
+    Result,
+    fault::{self, BAD_INDEX, Explain, RECORD_BYTES},
+    ordered::Stream as _,
+};
 use cudarc::driver::result;
-use parking_lot::RwLock;
 
 use crate::{Stream, gpu::During};
-
-/// `Fault` in `prelude.cuh`: the site (0 for none), the row, the index and its limit.
-const RECORD_BYTES: usize = 32;
-
-/// Makes an error of the op's name and the row, value and limit that its kernel reported.
-type Explain = fn(&'static str, usize, i64, usize) -> Error;
-
-/// The ops that may report, by site number less one.
-static SITES: RwLock<Vec<(&'static str, Explain)>> = RwLock::new(Vec::new());
 
 /// A kernel argument: where to report a bad index, and under which op's name.
 #[derive(Clone, Copy)]
@@ -33,18 +27,12 @@ pub(crate) fn allocate_record() -> Result<u64> {
 impl Stream {
     /// The argument through which a kernel of `op` reports a bad index, or sees that one was reported.
     pub fn fault_site(&self, op: &'static str) -> FaultSite {
-        self.explained_fault_site(op, |op, row, value, limit| Error::Index { op, row, value, limit })
+        self.explained_fault_site(op, BAD_INDEX)
     }
 
-    /// As [`Stream::fault_site`], for an op whose bad values are not indices. An op has one explanation.
+    /// As [`Stream::fault_site`], for an op whose bad values are not indices.
     pub fn explained_fault_site(&self, op: &'static str, explain: Explain) -> FaultSite {
-        let known = SITES.read().iter().position(|&(name, _)| name == op);
-        let index = known.unwrap_or_else(|| {
-            let mut sites = SITES.write();
-            sites.push((op, explain));
-            sites.len() - 1
-        });
-        FaultSite([self.gpu().fault_record, index as u64 + 1])
+        FaultSite([self.gpu().fault_record, fault::site(op, explain) as u64])
     }
 
     /// Waits for the stream, then turns a reported index into an error and clears the record.
@@ -52,14 +40,9 @@ impl Stream {
         let (address, mut record) = (self.gpu().fault_record, [0; RECORD_BYTES]);
         // SAFETY: the record is this long.
         unsafe { self.download(address, &mut record) }?;
-        let field = |index: usize| i64::from_le_bytes(record.as_chunks().0[index]);
-        let (site, row, value, limit) = (field(0) as usize, field(1) as usize, field(2), field(3) as usize);
-        if site == 0 {
-            return Ok(());
-        }
+        let Err(error) = fault::check(&record) else { return Ok(()) };
         // SAFETY: as above.
         unsafe { self.fill(address, 0, RECORD_BYTES).and_then(|()| self.download(address, &mut record)) }?;
-        let (op, explain) = SITES.read()[site - 1];
-        Err(explain(op, row, value, limit))
+        Err(error)
     }
 }

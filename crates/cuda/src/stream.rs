@@ -1,11 +1,8 @@
 //! Queues of device work, and copies between host and device.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
-};
+use std::sync::Arc;
 
-use backfuse_core::Result;
+use backfuse_core::{Result, ordered};
 use cudarc::driver::{result, sys};
 
 use crate::{Gpu, gpu::During};
@@ -15,7 +12,7 @@ pub struct Stream {
     gpu: &'static Gpu,
     raw: sys::CUstream,
     /// Never reused, unlike `raw`, so the pool cannot mistake a new stream for a dead one.
-    id: u64,
+    pub(crate) id: u64,
     owned: bool,
 }
 
@@ -41,8 +38,7 @@ impl Stream {
     }
 
     fn wrap(gpu: &'static Gpu, raw: sys::CUstream, owned: bool) -> Arc<Stream> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Arc::new(Stream { gpu, raw, id: NEXT_ID.fetch_add(1, Ordering::Relaxed), owned })
+        Arc::new(Stream { gpu, raw, id: ordered::new_id(), owned })
     }
 
     /// The card that this stream runs on.
@@ -53,10 +49,6 @@ impl Stream {
     /// The `CUstream`.
     pub fn raw(&self) -> sys::CUstream {
         self.raw
-    }
-
-    pub(crate) fn id(&self) -> u64 {
-        self.id
     }
 
     /// Waits for the queued work, and reports a bad index that a kernel met.
@@ -84,28 +76,6 @@ impl Stream {
         unsafe {
             result::memcpy_dtoh_async(bytes, address, self.raw).during("cuMemcpyDtoHAsync")?;
             result::stream::synchronize(self.raw).during("cuStreamSynchronize")
-        }
-    }
-
-    /// # Safety
-    /// `address` must have room for `len` bytes.
-    pub(crate) unsafe fn fill(&self, address: u64, byte: u8, len: usize) -> Result<()> {
-        self.gpu.bind()?;
-        // SAFETY: the caller's promise.
-        unsafe { result::memset_d8_async(address, byte, len, self.raw) }.during("cuMemsetD8Async")
-    }
-
-    /// Holds back later work on this stream until what `other` has queued so far is done.
-    pub(crate) fn wait_for(&self, other: &Stream) -> Result<()> {
-        self.gpu.bind()?;
-        let event =
-            result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING).during("cuEventCreate")?;
-        // SAFETY: both streams are alive, and the driver keeps a destroyed event until it has fired.
-        unsafe {
-            let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
-            let waited = result::event::record(event, other.raw)
-                .and_then(|()| result::stream::wait_event(self.raw, event, flags));
-            waited.and(result::event::destroy(event)).during("cuStreamWaitEvent")
         }
     }
 }

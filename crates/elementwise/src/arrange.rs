@@ -1,6 +1,6 @@
 //! Bringing a tensor into the layout that a kernel wants, copying only when a view cannot.
 
-use backfuse_tensor::{Context, Device, Error, Result, Tensor, dims};
+use backfuse_tensor::{Context, Error, Result, Tensor, dims};
 
 use crate::{cast, copy};
 
@@ -30,10 +30,9 @@ pub fn as_matrix(ctx: &Context, input: &Tensor, elements: usize) -> Result<Tenso
     aligned_rows(ctx, &reshape(ctx, input, &[others.iter().product(), width])?, elements)
 }
 
-/// `input` as one dense axis that starts at a multiple of 16 bytes.
+/// `input` as one dense axis that starts at a multiple of the device's widest pack.
 pub(crate) fn aligned_flat(ctx: &Context, input: &Tensor) -> Result<Tensor> {
-    let alignment = if ctx.device() == Device::Cpu { 1 } else { 16 / input.dtype().size() };
-    aligned_rows(ctx, &reshape(ctx, input, &[input.numel()])?, alignment)
+    aligned_rows(ctx, &reshape(ctx, input, &[input.numel()])?, ctx.widest_pack(input.dtype()))
 }
 
 /// `parts` end to end along `axis`. They have one dtype, and the same lengths on every other axis.

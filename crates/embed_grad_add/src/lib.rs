@@ -2,7 +2,9 @@
 //!
 //! The gradient sorts tokens by id, sums each id's rows in f32 and in a fixed order, and rounds once. So it
 //! repeats bit for bit, touches only the rows that were looked up, and needs no table-sized temporary.
+//! An NPU needs no sort, but fixes the order only if it is set to be deterministic.
 
+mod ascend;
 mod cpu;
 mod cuda;
 pub mod reference;
@@ -10,6 +12,7 @@ pub mod reference;
 #[doc(hidden)]
 pub use cuda::programs as cuda_programs;
 
+use backfuse_aclnn::Queue;
 use backfuse_elementwise::{aligned_rows, as_matrix, cast, contiguous, copy, sort_ids};
 use backfuse_tensor::{Backend, Check, Context, Result, SavedTensor, Tensor};
 
@@ -36,6 +39,7 @@ pub fn forward(ctx: &Context, table: &Tensor, ids: &Tensor, options: Options) ->
     match ctx.backend() {
         Backend::Cpu => cpu::lookup(&table, &flat_ids, &rows)?,
         Backend::Cuda(stream) => cuda::lookup(stream, &table, &flat_ids, &rows)?,
+        Backend::Ascend(stream) => ascend::lookup(Queue::new(ctx, stream), &table, &flat_ids, &rows)?,
     }
     Ok((out, Saved(ids.save(), options)))
 }
@@ -68,11 +72,12 @@ pub fn embed_grad_add(
     let pack = ctx.pack_len(main_grad);
     let out_grad =
         if out_grad.shares_storage(main_grad) { &cast(ctx, out_grad, out_grad.dtype())? } else { out_grad };
-    let keys = sort_ids(ctx, GRAD_ADD, ids, main_grad.shape()[0], options.padding_index)?;
+    let keys = || sort_ids(ctx, GRAD_ADD, ids, main_grad.shape()[0], options.padding_index);
     let (table, rows) = (aligned_rows(ctx, main_grad, pack)?, as_matrix(ctx, out_grad, pack)?);
     match ctx.backend() {
-        Backend::Cpu => cpu::grad_add(ctx, &table, &keys, &rows)?,
-        Backend::Cuda(stream) => cuda::grad_add(ctx, stream, &table, &keys, &rows)?,
+        Backend::Cpu => cpu::grad_add(ctx, &table, &keys()?, &rows)?,
+        Backend::Cuda(stream) => cuda::grad_add(ctx, stream, &table, &keys()?, &rows)?,
+        Backend::Ascend(stream) => ascend::grad_add(Queue::new(ctx, stream), &table, ids, &rows, options)?,
     }
     // Only a main gradient whose rows are not dense and aligned goes through a copy.
     if table.shares_storage(main_grad) { Ok(()) } else { copy(ctx, main_grad, &table) }

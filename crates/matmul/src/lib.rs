@@ -1,5 +1,6 @@
 //! Matrix products with broadcast batches or in groups of rows, summed in f32 and rounded once.
 
+mod ascend;
 mod cpu;
 mod cuda;
 pub mod grouped;
@@ -8,6 +9,7 @@ pub mod reference;
 #[doc(hidden)]
 pub use grouped::cuda::programs as cuda_programs;
 
+use backfuse_aclnn::Queue;
 use backfuse_elementwise::{cast, fill, reshape, sum_to};
 use backfuse_tensor::{Backend, Context, DType, Dims, Error, Result, SavedTensor, Tensor, broadcast_shapes};
 
@@ -159,6 +161,7 @@ fn run(ctx: &Context, left: &Operand, right: &Operand, to: Destination<'_>, opti
     match ctx.backend() {
         Backend::Cpu => cpu::product(ctx, left, right, to),
         Backend::Cuda(stream) => cuda::product(ctx, stream, left, right, to, options),
+        Backend::Ascend(stream) => ascend::product(Queue::new(ctx, stream), left, right, to),
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Backward reads the input anyway, so it recomputes each row's statistics and forward saves none.
 
+mod ascend;
 mod cpu;
 mod cuda;
 mod options;
@@ -15,6 +16,7 @@ pub use options::{Casting, Options};
 #[doc(hidden)]
 pub mod parts {
     pub use crate::{
+        ascend::rows::Rows,
         cpu::{
             group_height,
             row::{Normaliser, Row},
@@ -25,6 +27,7 @@ pub mod parts {
     };
 }
 
+use backfuse_aclnn::Queue;
 use backfuse_elementwise::{aligned_rows, as_matrix, full, sum_to};
 use backfuse_tensor::{Backend, Context, DType, Result, SavedTensor, Tensor};
 
@@ -112,6 +115,7 @@ pub fn forward(
         _ if x.numel() == 0 => {}
         Backend::Cpu => cpu::forward(ctx, &pass)?,
         Backend::Cuda(stream) => cuda::forward(stream, &pass)?,
+        Backend::Ascend(stream) => ascend::forward(Queue::new(ctx, stream), &pass)?,
     }
     let [normed, summed] = pass.into_outputs(x.shape())?;
     let saved = Saved {
@@ -167,6 +171,7 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: [Option<&Tensor>; 2]) ->
         _ if x.numel() == 0 => both(sums, |wanted| wanted.then(|| full(ctx, &[width], DType::F32, 0.0)))?,
         Backend::Cpu => cpu::backward(ctx, &pass, sums)?,
         Backend::Cuda(stream) => cuda::backward(ctx, stream, &pass, sums)?,
+        Backend::Ascend(stream) => ascend::backward(Queue::new(ctx, stream), &pass, sums)?,
     };
     let [grad_weight, grad_bias] =
         both(partials, |partial| partial.map(|partial| sum_to(ctx, &partial, &[width], saved.parameters)))?;

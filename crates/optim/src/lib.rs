@@ -1,5 +1,6 @@
 //! The AdamW update, in one pass, with f32 state and f32 master weights for 16-bit parameters.
 
+mod ascend;
 mod cpu;
 mod cuda;
 pub mod reference;
@@ -7,6 +8,7 @@ pub mod reference;
 #[doc(hidden)]
 pub use cuda::programs as cuda_programs;
 
+use backfuse_aclnn::Queue;
 use backfuse_elementwise::{cast, copy, full};
 use backfuse_tensor::{Backend, Context, DType, Result, Scalar, Tensor};
 
@@ -104,6 +106,9 @@ pub fn adamw(
     match ctx.backend() {
         Backend::Cpu => cpu::adamw(weights, grad, state, step.get()?, options)?,
         Backend::Cuda(stream) => cuda::adamw(stream, weights, grad, state, step, options)?,
+        Backend::Ascend(stream) => {
+            ascend::adamw(Queue::new(ctx, stream), weights, grad, state, step, options)?
+        }
     }
     if is_flat(parameter) { Ok(()) } else { copy(ctx, parameter, weights) }
 }

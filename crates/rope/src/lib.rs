@@ -1,5 +1,6 @@
 //! Rotary position embedding, alone or fused with an RMSNorm of each head.
 
+mod ascend;
 mod cpu;
 mod cuda;
 mod frequencies;
@@ -12,6 +13,7 @@ pub use cuda::programs as cuda_programs;
 pub use frequencies::{Frequencies, Scaling, Yarn};
 pub use tables::{Sections, Tables};
 
+use backfuse_aclnn::Queue;
 use backfuse_elementwise::sum_to;
 use backfuse_norm::parts::{Formula, Kind};
 use backfuse_tensor::{Backend, Context, Result, SavedTensor, Tensor};
@@ -160,5 +162,8 @@ fn run(ctx: &Context, plan: &Plan, turns: &[Turn], direction: f32) -> Result<Vec
         }
         Backend::Cpu => turns.iter().map(|turn| cpu::run(ctx, plan, turn, direction)).collect(),
         Backend::Cuda(stream) => cuda::run(ctx, stream, plan, turns, direction),
+        Backend::Ascend(stream) => {
+            turns.iter().map(|turn| ascend::run(Queue::new(ctx, stream), plan, turn, direction)).collect()
+        }
     }
 }

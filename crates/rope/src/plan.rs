@@ -100,7 +100,7 @@ impl Plan {
             is_possible,
             "rotary",
             turned,
-            &format!("an even number from 2 to the head size, {size}"),
+            format_args!("an even number from 2 to the head size, {size}"),
         )?;
         check.require(width >= turned / 2, "cos", cos, format_args!("at least {} columns", turned / 2))?;
 

@@ -3,6 +3,7 @@
 //! Forward saves one log-sum-exp for each query, from which backward recomputes the probabilities. Results
 //! are laid out token by token, so merging the heads afterwards needs no copy.
 
+mod ascend;
 mod cpu;
 mod cuda;
 pub mod reference;
@@ -10,6 +11,7 @@ pub mod reference;
 #[doc(hidden)]
 pub use cuda::programs as cuda_programs;
 
+use backfuse_aclnn::Queue;
 use backfuse_elementwise::{aligned_rows, fill};
 use backfuse_tensor::{Backend, Context, DType, Result, SavedTensor, Tensor};
 
@@ -60,7 +62,7 @@ impl Options {
 pub struct Saved {
     /// q, k, v and the output.
     tensors: [SavedTensor; 4],
-    /// `[batch, heads, queries]`, in base 2; infinite for a query that sees no key.
+    /// `[batch, heads, queries]`, in base 2; infinite for a query that sees no key. An NPU keeps the vendor's form.
     log_sums: Tensor,
     options: Options,
     needs: [bool; 3],
@@ -96,11 +98,16 @@ pub fn forward(
         .try_for_each(|scale| check.option(scale.is_finite(), "scale", scale, "a finite number"))?;
 
     let problem = Problem::new(ctx, [q, k, v], options)?;
-    let (out, log_sums) = (token_major_like(ctx, q)?, ctx.empty(&[batch, heads, queries], DType::F32)?);
+    let statistics: &[_] = match ctx.backend() {
+        Backend::Ascend(_) => &ascend::statistics_shape(&problem),
+        _ => &[batch, heads, queries],
+    };
+    let (out, log_sums) = (token_major_like(ctx, q)?, ctx.empty(statistics, DType::F32)?);
     match ctx.backend() {
         _ if problem.is_empty() => fill(ctx, &out, 0.0)?,
         Backend::Cpu => cpu::forward(ctx, &problem, &out, &log_sums)?,
         Backend::Cuda(stream) => cuda::forward(stream, &problem, &out, &log_sums)?,
+        Backend::Ascend(stream) => ascend::forward(Queue::new(ctx, stream), &problem, &out, &log_sums)?,
     }
     let saved = Saved { tensors: [q, k, v, &out].map(Tensor::save), log_sums, options, needs };
     Ok((out, saved))
@@ -113,7 +120,8 @@ impl Saved {
     }
 }
 
-/// The gradients of `q`, `k` and `v` that [`forward`] was told are wanted. They repeat bit for bit.
+/// The gradients of `q`, `k` and `v` that [`forward`] was told are wanted. They repeat bit for bit, on an NPU
+/// if it is set to be deterministic.
 pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<[Option<Tensor>; 3]> {
     let check = ctx.begin("sdpa_backward", upstream);
     let [q, k, v, out] = saved.tensors.each_ref().map(|tensor| tensor.get(ctx, OP));
@@ -132,6 +140,7 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<[Opti
         _ if problem.is_empty() => pass.grads.iter().flatten().try_for_each(|grad| fill(ctx, grad, 0.0))?,
         Backend::Cpu => cpu::backward(ctx, &problem, &pass)?,
         Backend::Cuda(stream) => cuda::backward(ctx, stream, &problem, &pass)?,
+        Backend::Ascend(stream) => ascend::backward(Queue::new(ctx, stream), &problem, &pass)?,
     }
     Ok(pass.grads)
 }

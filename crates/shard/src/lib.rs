@@ -1,12 +1,15 @@
 //! How tensors are split over a mesh of ranks, and the collectives between them.
 
+mod hccl;
 mod mapping;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod nccl;
 pub mod xent;
 
+pub use backfuse_ascend::HcclId;
 pub use backfuse_cuda::NcclId;
+pub use hccl::Hccl;
 pub use mapping::Mapping;
 pub use nccl::Nccl;
 
@@ -15,7 +18,7 @@ pub use self::mpi::Mpi;
 
 use std::{fmt, sync::Arc};
 
-use backfuse_tensor::{Context, Result, Tensor};
+use backfuse_tensor::{Context, DType, Device, Error, Result, Tensor};
 
 /// The ranks along one dimension of a mesh. All of them must make the same calls in the same order, on
 /// tensors of one shape and dtype.
@@ -36,6 +39,22 @@ pub trait Collectives: Send + Sync {
 impl fmt::Debug for dyn Collectives {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "rank {} of {}", self.rank(), self.size())
+    }
+}
+
+/// What `make` gives on the first rank, on every rank. A failure there is one on all, so that none is left waiting.
+fn id_of_first_rank<const N: usize>(
+    op: &'static str,
+    group: &dyn Collectives,
+    make: impl FnOnce() -> Result<[u8; N]>,
+) -> Result<[u8; N]> {
+    let own = if group.rank() == 0 { make() } else { Ok([0; N]) };
+    let message = [&own.clone().unwrap_or([0; N])[..], &[u8::from(own.is_ok()); 4]].concat();
+    let message = Tensor::from_bytes(&message, &[message.len() / 4], DType::I32, Device::Cpu)?;
+    let all = own.and(group.all_gather(&Context::current(Device::Cpu)?, &message))?.to_bytes()?;
+    match all[N] {
+        0 => Err(Error::unavailable(op, "rank 0 could not name the group; see that rank's error")),
+        _ => Ok(std::array::from_fn(|at| all[at])),
     }
 }
 

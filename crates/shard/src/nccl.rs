@@ -4,7 +4,7 @@ use backfuse_cuda::{Communicator, Gpu, NcclId, Stream};
 use backfuse_elementwise::{cast, contiguous};
 use backfuse_tensor::{Backend, Context, DType, Device, Error, Result, Tensor};
 
-use crate::Collectives;
+use crate::{Collectives, id_of_first_rank};
 
 /// A group of NVIDIA cards, one for each rank. Collectives are queued on the context's stream, and dropping
 /// the group abandons those that have yet to run, so synchronise first.
@@ -26,10 +26,8 @@ impl Nccl {
 
     /// Joins the ranks of another group, such as MPI's, which carries the id.
     pub fn alongside(device: Device, group: &dyn Collectives) -> Result<Nccl> {
-        let own = if group.rank() == 0 { NcclId::new()?.0 } else { [0; 128] };
-        let own = Tensor::from_bytes(&own, &[16], DType::I64, Device::Cpu)?;
-        let all = group.all_gather(&Context::current(Device::Cpu)?, &own)?.to_bytes()?;
-        Nccl::join(device, NcclId(std::array::from_fn(|at| all[at])), group.rank(), group.size())
+        let id = id_of_first_rank("NCCL", group, || NcclId::new().map(|id| id.0))?;
+        Nccl::join(device, NcclId(id), group.rank(), group.size())
     }
 
     fn stream<'a>(&self, ctx: &'a Context) -> Result<&'a Arc<Stream>> {

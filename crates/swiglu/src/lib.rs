@@ -1,6 +1,7 @@
 //! Gated activations: SwiGLU, GeGLU and their scaled and clamped forms. Backward recomputes the activation from
 //! the saved inputs.
 
+mod ascend;
 mod cpu;
 mod cuda;
 mod options;
@@ -10,6 +11,7 @@ pub mod reference;
 pub use cuda::programs as cuda_programs;
 pub use options::{Activation, Options};
 
+use backfuse_aclnn::Queue;
 use backfuse_elementwise::as_matrix;
 use backfuse_tensor::{Backend, Context, Dims, Result, SavedTensor, Tensor, dims};
 
@@ -181,6 +183,7 @@ fn run(
     match ctx.backend() {
         Backend::Cpu => cpu::run(&pass)?,
         Backend::Cuda(stream) => cuda::run(stream, &pass)?,
+        Backend::Ascend(stream) => ascend::run(Queue::new(ctx, stream), &pass)?,
     }
     Ok((grads, out))
 }

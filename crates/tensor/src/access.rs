@@ -73,6 +73,20 @@ impl Tensor {
         self.address(stream)
     }
 
+    /// The address that the layout counts from, for an operator on `stream`. A writer must also raise the version.
+    pub fn storage_on_npu(&self, stream: &Arc<backfuse_ascend::Stream>) -> Result<u64> {
+        self.expect_device(Device::Ascend(stream.npu().ordinal()))?;
+        match &self.storage.memory {
+            Memory::Ascend(buffer) => buffer.address_on(stream),
+            _ => Ok(self.storage.address() as u64),
+        }
+    }
+
+    /// As [`Tensor::storage_on_npu`], but the first element's address.
+    pub fn address_on_npu(&self, stream: &Arc<backfuse_ascend::Stream>) -> Result<u64> {
+        Ok(self.storage_on_npu(stream)? + (self.layout().offset() * self.dtype().size()) as u64)
+    }
+
     /// As [`Tensor::address`], or null for an input that is not given.
     pub fn optional_address(tensor: Option<&Tensor>, stream: &Arc<Stream>) -> Result<u64> {
         tensor.map_or(Ok(0), |tensor| tensor.address(stream))

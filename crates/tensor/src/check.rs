@@ -117,7 +117,7 @@ impl Check {
         holds: bool,
         argument: &'static str,
         got: impl std::fmt::Display,
-        expected: &str,
+        expected: impl std::fmt::Display,
     ) -> Result<()> {
         if holds { Ok(()) } else { Err(Error::argument(self.op, argument, got, expected)) }
     }

@@ -2,6 +2,7 @@
 
 use std::{cell::RefCell, sync::Arc};
 
+use backfuse_ascend::Npu;
 use backfuse_core::{DType, Error, Layout, Result};
 use backfuse_cpu::simd::Level;
 use backfuse_cuda::{Gpu, Stream};
@@ -18,11 +19,14 @@ pub enum Backend {
     Cpu,
     /// A stream of an NVIDIA card.
     Cuda(Arc<Stream>),
+    /// A stream of an Ascend NPU.
+    Ascend(Arc<backfuse_ascend::Stream>),
 }
 
 /// A source of outputs and scratch other than backfuse's pools, such as PyTorch's allocator.
 pub trait Allocator: Send + Sync {
-    /// At least `bytes` that nothing else uses, aligned to 64 bytes on the CPU and 256 on an accelerator.
+    /// At least `bytes` that nothing else uses, aligned to 64 bytes, or 256 on an NVIDIA card. An NPU's
+    /// operators may read 32 bytes past the next multiple of 32, as `aclrtMalloc` and `torch_npu` allow for.
     fn allocate(&self, device: Device, bytes: usize) -> Result<ForeignMemory>;
 }
 
@@ -54,6 +58,9 @@ impl Context {
             (None, Device::Cuda(ordinal)) => {
                 Context::new(Backend::Cuda(Gpu::get(ordinal)?.default_stream()?.clone()))
             }
+            (None, Device::Ascend(ordinal)) => {
+                Context::new(Backend::Ascend(Npu::get(ordinal)?.default_stream()?))
+            }
         })
     }
 
@@ -62,6 +69,7 @@ impl Context {
         Ok(Context::new(match device {
             Device::Cpu => Backend::Cpu,
             Device::Cuda(ordinal) => Backend::Cuda(Stream::new(Gpu::get(ordinal)?)?),
+            Device::Ascend(ordinal) => Backend::Ascend(backfuse_ascend::Stream::new(Npu::get(ordinal)?)?),
         }))
     }
 
@@ -95,17 +103,26 @@ impl Context {
         match &self.backend {
             Backend::Cpu => Device::Cpu,
             Backend::Cuda(stream) => Device::Cuda(stream.gpu().ordinal()),
+            Backend::Ascend(stream) => Device::Ascend(stream.npu().ordinal()),
         }
     }
 
     /// The elements that this device's row-wise kernels move at once along `tensor`'s last axis. Rows
     /// must start at a multiple of it.
     pub fn pack_len(&self, tensor: &Tensor) -> usize {
+        self.pack_len_at(tensor.dtype(), tensor.shape().last().map_or(1, |&width| width))
+    }
+
+    /// The most that [`Context::pack_len`] can be for `dtype`.
+    pub fn widest_pack(&self, dtype: DType) -> usize {
+        self.pack_len_at(dtype, 0)
+    }
+
+    #[inline]
+    fn pack_len_at(&self, dtype: DType, width: usize) -> usize {
         match &self.backend {
-            Backend::Cpu => 1,
-            Backend::Cuda(_) => {
-                backfuse_cuda::pack_len(tensor.dtype(), tensor.shape().last().map_or(1, |&width| width))
-            }
+            Backend::Cpu | Backend::Ascend(_) => 1,
+            Backend::Cuda(_) => backfuse_cuda::pack_len(dtype, width),
         }
     }
 
@@ -114,6 +131,7 @@ impl Context {
         match &self.backend {
             Backend::Cpu => Ok(()),
             Backend::Cuda(stream) => stream.synchronize(),
+            Backend::Ascend(stream) => stream.synchronize(),
         }
     }
 
@@ -125,6 +143,7 @@ impl Context {
             (Some(allocator), _) => Memory::Foreign(self.allocate_from(allocator.as_ref(), bytes)?),
             (None, Backend::Cpu) => Memory::Cpu(backfuse_cpu::Buffer::new(bytes)?),
             (None, Backend::Cuda(stream)) => Memory::Cuda(backfuse_cuda::Buffer::new(stream, bytes)?),
+            (None, Backend::Ascend(stream)) => Memory::Ascend(backfuse_ascend::Buffer::new(stream, bytes)?),
         };
         let layout = Layout::contiguous(shape)?;
         Ok(Tensor {
@@ -146,7 +165,7 @@ impl Context {
 
     fn allocate_from(&self, allocator: &dyn Allocator, bytes: usize) -> Result<ForeignMemory> {
         let (device, memory) = (self.device(), allocator.allocate(self.device(), bytes.max(1))?);
-        let alignment = if device == Device::Cpu { 64 } else { 256 };
+        let alignment = if matches!(device, Device::Cuda(_)) { 256 } else { 64 };
         if memory.device != device || memory.bytes < bytes || !memory.address.is_multiple_of(alignment) {
             let got = format_args!("{} bytes at {:#x} on {}", memory.bytes, memory.address, memory.device);
             let expected = format_args!("{bytes} bytes aligned to {alignment} on {device}");

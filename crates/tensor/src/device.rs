@@ -2,6 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
+use backfuse_ascend::Npu;
 use backfuse_core::{Error, Result, pool::Usage};
 use backfuse_cpu::simd::Level;
 use backfuse_cuda::Gpu;
@@ -14,15 +15,18 @@ pub enum Device {
     Cpu,
     /// The NVIDIA card with this number.
     Cuda(usize),
+    /// The Ascend NPU with this number.
+    Ascend(usize),
 }
 
 impl Device {
-    /// The device that `BACKFUSE_DEVICE` names, or else the first accelerator, or else the CPU.
+    /// The device that `BACKFUSE_DEVICE` names, or else the first NPU, the first GPU or the CPU.
     /// An accelerator that is present but unusable is an error, never a quiet run on the CPU.
     pub fn auto() -> Result<Device> {
         let (device, reason) = match std::env::var_os("BACKFUSE_DEVICE") {
             Some(name) => (name.to_string_lossy().parse()?, "BACKFUSE_DEVICE names it"),
-            None if backfuse_cuda::device_count()? > 0 => (Device::Cuda(0), "it is the first accelerator"),
+            None if backfuse_ascend::device_count()? > 0 => (Device::Ascend(0), "it is the first NPU"),
+            None if backfuse_cuda::device_count()? > 0 => (Device::Cuda(0), "it is the first GPU"),
             None => (Device::Cpu, "no accelerator was found"),
         };
         let description = device.describe()?;
@@ -34,6 +38,7 @@ impl Device {
     pub fn all() -> Result<Vec<Device>> {
         Ok(std::iter::once(Device::Cpu)
             .chain((0..backfuse_cuda::device_count()?).map(Device::Cuda))
+            .chain((0..backfuse_ascend::device_count()?).map(Device::Ascend))
             .collect())
     }
 
@@ -52,7 +57,17 @@ impl Device {
                 let gpu = Gpu::get(ordinal)?;
                 format!("{}, sm_{}", gpu.name(), gpu.specs().arch)
             }
+            Device::Ascend(ordinal) => Npu::get(ordinal)?.describe()?,
         })
+    }
+
+    /// Makes the vendor's operators on an NPU repeat bit for bit, at some cost in speed. It holds for the whole
+    /// process. The other devices' ops repeat anyway.
+    pub fn set_deterministic(self, deterministic: bool) -> Result<()> {
+        match self {
+            Device::Cpu | Device::Cuda(_) => Ok(()),
+            Device::Ascend(ordinal) => Npu::get(ordinal)?.set_deterministic(deterministic),
+        }
     }
 
     /// Bytes that tensors hold in this device's pool.
@@ -60,6 +75,7 @@ impl Device {
         Ok(match self {
             Device::Cpu => backfuse_cpu::usage(),
             Device::Cuda(ordinal) => Gpu::get(ordinal)?.usage(),
+            Device::Ascend(ordinal) => Npu::get(ordinal)?.usage(),
         })
     }
 
@@ -68,6 +84,7 @@ impl Device {
         match self {
             Device::Cpu => backfuse_cpu::reset_peak(),
             Device::Cuda(ordinal) => Gpu::get(ordinal)?.reset_peak(),
+            Device::Ascend(ordinal) => Npu::get(ordinal)?.reset_peak(),
         }
         Ok(())
     }
@@ -77,6 +94,7 @@ impl Device {
         match self {
             Device::Cpu => backfuse_cpu::release_idle(),
             Device::Cuda(ordinal) => Gpu::get(ordinal)?.release_idle(),
+            Device::Ascend(ordinal) => Npu::get(ordinal)?.release_idle(),
         }
         Ok(())
     }
@@ -87,11 +105,12 @@ impl fmt::Display for Device {
         match self {
             Device::Cpu => f.pad("cpu"),
             Device::Cuda(ordinal) => f.pad(&format!("cuda:{ordinal}")),
+            Device::Ascend(ordinal) => f.pad(&format!("ascend:{ordinal}")),
         }
     }
 }
 
-/// Parses `cpu`, `cuda` or `cuda:N`.
+/// Parses `cpu`, `cuda`, `cuda:N`, `ascend` or `ascend:N`.
 impl FromStr for Device {
     type Err = Error;
 
@@ -100,8 +119,8 @@ impl FromStr for Device {
         match (kind, ordinal.parse()) {
             ("cpu", Ok(0)) => Ok(Device::Cpu),
             ("cuda", Ok(ordinal)) => Ok(Device::Cuda(ordinal)),
-            ("ascend", Ok(_)) => Err(Error::unavailable(name, "this version has no Ascend back end")),
-            _ => Err(Error::argument("parse", "device", name, "cpu, cuda or cuda:N")),
+            ("ascend", Ok(ordinal)) => Ok(Device::Ascend(ordinal)),
+            _ => Err(Error::argument("parse", "device", name, "cpu, cuda[:N] or ascend[:N]")),
         }
     }
 }

@@ -31,6 +31,7 @@ pub(crate) struct Storage {
 pub(crate) enum Memory {
     Cpu(backfuse_cpu::Buffer),
     Cuda(backfuse_cuda::Buffer),
+    Ascend(backfuse_ascend::Buffer),
     Foreign(ForeignMemory),
 }
 
@@ -55,6 +56,7 @@ impl Storage {
         match &self.memory {
             Memory::Cpu(buffer) => buffer.as_ptr().expose_provenance(),
             Memory::Cuda(buffer) => buffer.address() as usize,
+            Memory::Ascend(buffer) => buffer.address() as usize,
             Memory::Foreign(memory) => memory.address,
         }
     }

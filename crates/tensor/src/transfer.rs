@@ -29,6 +29,8 @@ impl Tensor {
             Backend::Cpu => tensor.write()?.bytes().copy_from_slice(bytes),
             // SAFETY: the tensor holds as many bytes.
             Backend::Cuda(stream) => unsafe { stream.upload(tensor.address_mut(stream)?, bytes) }?,
+            // SAFETY: as above.
+            Backend::Ascend(stream) => unsafe { stream.upload(tensor.address_on_npu(stream)?, bytes) }?,
         }
         Ok(tensor)
     }
@@ -40,14 +42,18 @@ impl Tensor {
             return Err(Error::argument("to_vec", "tensor", self.dtype(), T::DTYPE));
         }
         let ctx = Context::current(self.device())?;
-        let Backend::Cuda(stream) = ctx.backend() else {
-            return self.gather(bytemuck::cast_slice(self.read()?.bytes()));
-        };
-        let mut span = host_vec(self.layout().span())?;
-        span.resize(self.layout().span(), T::zeroed());
+        let mut span = Vec::new();
         // SAFETY: the layout lies within the storage.
-        unsafe { stream.download(self.address(stream)?, bytemuck::cast_slice_mut(&mut span)) }?;
-        stream.synchronize()?;
+        unsafe {
+            match ctx.backend() {
+                Backend::Cpu => return self.gather(bytemuck::cast_slice(self.read()?.bytes())),
+                Backend::Cuda(stream) => stream.download(self.address(stream)?, self.make_room(&mut span)?),
+                Backend::Ascend(stream) => {
+                    stream.download(self.address_on_npu(stream)?, self.make_room(&mut span)?)
+                }
+            }
+        }?;
+        ctx.synchronize()?;
         if self.is_contiguous() { Ok(span) } else { self.gather(&span) }
     }
 
@@ -86,6 +92,13 @@ impl Tensor {
     /// A contiguous copy on `device`, made through the host.
     pub fn to_device(&self, device: Device) -> Result<Tensor> {
         Tensor::from_bytes(&self.to_bytes()?, self.shape(), self.dtype(), device)
+    }
+
+    /// Makes `span` as long as the memory from the first element to the last.
+    fn make_room<'a, T: Element>(&self, span: &'a mut Vec<T>) -> Result<&'a mut [u8]> {
+        *span = host_vec(self.layout().span())?;
+        span.resize(self.layout().span(), T::zeroed());
+        Ok(bytemuck::cast_slice_mut(span))
     }
 
     fn gather<T: Copy>(&self, span: &[T]) -> Result<Vec<T>> {

@@ -91,6 +91,16 @@ impl Criterion {
         self.token_shape.iter().product()
     }
 
+    /// The part of a label that smoothing gives to every class.
+    pub fn even_share(&self) -> f32 {
+        self.options.label_smoothing / self.classes.all as f32
+    }
+
+    /// One over the temperature.
+    pub fn sharpness(&self) -> f32 {
+        self.temperature.map_or(1.0, f32::recip)
+    }
+
     pub fn predicts(&self) -> bool {
         self.returns.token_accuracy || self.returns.predicted_tokens
     }

@@ -16,7 +16,7 @@ use crate::{
 pub const OP: Op = Op {
     name: "grouped_matmul",
     cases: |dtype| {
-        let shapes: [(&[usize], _, _); 11] = [
+        let shapes: [(&[usize], _, _); 14] = [
             (&[1], 0, [1, 1]),
             (&[2, 0, 3], 0, [16, 16]),
             (&[32, 13], 3, [16, 24]),
@@ -28,6 +28,10 @@ pub const OP: Op = Op {
             (&[0, 0, 0], 0, [16, 16]),
             (&[], 3, [8, 8]),
             (&[2, 2], 0, [0, 8]),
+            // Past what one call of an NPU's operator takes.
+            (&[2; 2050], 1, [2, 3]),
+            (&[1, 2], 0, [65_536, 1]),
+            (&[2, 1], 0, [1, 65_536]),
         ];
         let both = |(sizes, spare, [depth, cols]): (&[usize], _, [usize; 2])| {
             let plain = Grouped { spare, ..Grouped::plain(sizes.into(), depth, cols, dtype) };

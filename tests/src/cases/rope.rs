@@ -80,6 +80,7 @@ const fn op<const VARIANT: usize>(name: &'static str) -> Op {
                 [1, 1, 1, 1, 256],
                 [1, 2, 1, 1, 512],
                 [2, 0, 2, 1, 8],
+                [1, 2, 1000, 999, 2],
             ];
             let base = VARIANTS[VARIANT](Rope::plain([2, 2, 2, 1, 256], dtype));
             let options = [

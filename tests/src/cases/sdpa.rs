@@ -21,6 +21,7 @@ pub const OP: Op = Op {
             [1, 2, 1, 67, 256],
             [3, 1, 1, 1, 16],
             [2, 2, 1, 4, 8],
+            [1, 258, 2, 3, 4],
         ];
         let base = Sdpa::causal([2, 2, 1, 33, 32], dtype);
         let lengths = [(33, 33), (150, 41), (3, 200), (5, 0), (0, 5)];
@@ -129,6 +130,11 @@ impl Case for Sdpa {
             keys.clone(),
             keys,
         ]
+    }
+
+    /// Scores stay in f32, where a rounding would be raised to a power.
+    fn vendor_may_round(&self, input: usize) -> bool {
+        input == 2
     }
 
     fn run(&self, inputs: &[Var]) -> Result<Vec<Var>> {

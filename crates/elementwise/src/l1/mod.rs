@@ -1,8 +1,10 @@
 //! The L1 loss.
 
+mod ascend;
 mod cpu;
 pub mod cuda;
 
+use backfuse_aclnn::Queue;
 use backfuse_tensor::{Backend, Context, DType, Result, SavedTensor, Tensor};
 
 use crate::{Reduction, arrange::aligned_flat, sum::reduce};
@@ -93,6 +95,7 @@ impl Pass {
         match ctx.backend() {
             Backend::Cpu => cpu::run(self),
             Backend::Cuda(stream) => cuda::run(stream, self),
+            Backend::Ascend(stream) => ascend::run(Queue::new(ctx, stream), self),
         }
     }
 }

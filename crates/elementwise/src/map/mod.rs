@@ -1,11 +1,13 @@
 //! Formulas applied element by element.
 
+mod ascend;
 mod cpu;
 pub mod cuda;
 pub mod functions;
 
 use std::{borrow::Cow, cmp::Reverse};
 
+use backfuse_aclnn::Queue;
 use backfuse_tensor::{Backend, Context, DType, Dims, Result, Tensor, Walk, broadcast_shapes};
 
 /// What is written, given the operands `a` and `b`. Device code knows a formula by its discriminant.
@@ -150,6 +152,7 @@ impl<'a> Map<'a> {
             Backend::Cpu => cpu::run(self, out.write()?),
             Backend::Cuda(_) if out.numel() == 0 => Ok(()),
             Backend::Cuda(stream) => cuda::run(stream, self, out, &self.walk(out)?),
+            Backend::Ascend(stream) => ascend::run(Queue::new(ctx, stream), self, out),
         }
     }
 

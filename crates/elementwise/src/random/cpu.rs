@@ -3,9 +3,14 @@ use std::f32::consts::TAU;
 use backfuse_cpu::parallel::{self, TASK_ELEMENTS};
 use backfuse_tensor::{Result, Tensor};
 
+/// The key of the generator that starts `draws` later.
+pub(super) fn skip(key: u64, draws: u64) -> u64 {
+    key.wrapping_add(draws.wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}
+
 /// Output `index` of the SplitMix64 generator that starts at `key`.
 pub(super) fn split_mix(key: u64, index: u64) -> u64 {
-    let mut bits = key.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let mut bits = skip(key, index.wrapping_add(1));
     bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     bits ^ (bits >> 31)

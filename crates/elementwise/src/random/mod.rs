@@ -1,6 +1,7 @@
 //! Seeded random tensors. An element depends only on the seed and its position, so all devices and thread
 //! counts give the same numbers, up to the last bits of their logarithm and cosine.
 
+mod ascend;
 mod cpu;
 pub mod cuda;
 
@@ -17,6 +18,7 @@ pub fn randn(ctx: &Context, shape: &[usize], dtype: DType, std: f32, seed: u64) 
     match ctx.backend() {
         Backend::Cpu => cpu::run(&out, std, key)?,
         Backend::Cuda(stream) => cuda::run(stream, &out, std, key)?,
+        Backend::Ascend(_) => ascend::run(ctx, &out, std, key)?,
     }
     Ok(out)
 }

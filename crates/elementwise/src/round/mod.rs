@@ -1,8 +1,10 @@
 //! Rounding to integers.
 
+mod ascend;
 mod cpu;
 pub mod cuda;
 
+use backfuse_aclnn::Queue;
 use backfuse_tensor::{Backend, Context, DType, Error, Result, Tensor};
 
 use crate::arrange::aligned_flat;
@@ -19,6 +21,7 @@ pub fn round_to_integers(ctx: &Context, input: &Tensor, dtype: DType) -> Result<
     match ctx.backend() {
         Backend::Cpu => cpu::run(&input, &out)?,
         Backend::Cuda(stream) => cuda::run(stream, &input, &out)?,
+        Backend::Ascend(stream) => ascend::run(Queue::new(ctx, stream), &input, &out)?,
     }
     Ok(out)
 }

@@ -1,7 +1,9 @@
 //! Grouping positions by their ids.
 
+mod ascend;
 pub mod cuda;
 
+use backfuse_aclnn::Queue;
 use backfuse_tensor::{Backend, Context, DType, Error, Result, Tensor};
 
 use crate::contiguous;
@@ -44,6 +46,7 @@ pub fn sort_ids(
     match ctx.backend() {
         Backend::Cpu => sort_on_cpu(ctx, op, &ids, limit, skipped),
         Backend::Cuda(stream) => cuda::sort(ctx, stream, op, &ids, limit, skipped),
+        Backend::Ascend(stream) => ascend::sort(Queue::new(ctx, stream), op, &ids, limit, skipped),
     }
 }
 

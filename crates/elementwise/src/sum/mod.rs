@@ -1,8 +1,10 @@
 //! Sums in f32, in an order that depends on the shape alone.
 
+pub(crate) mod ascend;
 mod cpu;
 pub mod cuda;
 
+use backfuse_aclnn::Queue;
 use backfuse_tensor::{Backend, Check, Context, DType, Dims, Result, Tensor, broadcast_shapes};
 
 use crate::{contiguous, fill};
@@ -96,6 +98,7 @@ pub(crate) fn reduce(
         match ctx.backend() {
             Backend::Cpu => cpu::run(pass, &partial, &sums)?,
             Backend::Cuda(stream) => cuda::run(stream, pass, &partial, &sums)?,
+            Backend::Ascend(stream) => ascend::run(Queue::new(ctx, stream), pass, &partial, &sums)?,
         }
         if is_last {
             return Ok(out);

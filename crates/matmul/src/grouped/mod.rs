@@ -1,11 +1,13 @@
 //! The products of a mixture-of-experts layer: each group of consecutive rows meets a matrix of its own.
 //! The groups' sizes stay on the device.
 
+mod ascend;
 mod cpu;
 pub(crate) mod cuda;
 
+use backfuse_aclnn::Queue;
 use backfuse_elementwise::{contiguous, copy};
-use backfuse_tensor::{Backend, Context, DType, Device, Error, Layout, Result, SavedTensor, Tensor, dims};
+use backfuse_tensor::{Backend, Context, DType, Error, Layout, Result, SavedTensor, Tensor, dims};
 
 use crate::flip;
 
@@ -143,6 +145,7 @@ fn product(
     match ctx.backend() {
         Backend::Cpu => cpu::run(ctx, &pass)?,
         Backend::Cuda(stream) => cuda::run(ctx, stream, &pass)?,
+        Backend::Ascend(stream) => ascend::run(Queue::new(ctx, stream), &pass)?,
     }
     Ok(pass.out)
 }
@@ -153,8 +156,7 @@ fn has_dense_columns(matrices: &Tensor) -> bool {
 
 /// On a GPU, rows are fetched in whole chunks of 16 bytes, so a copy is padded to those.
 fn with_dense_rows(ctx: &Context, input: &Tensor) -> Result<Tensor> {
-    let (chunk, last) =
-        (if ctx.device() == Device::Cpu { 1 } else { 16 / input.dtype().size() }, input.rank() - 1);
+    let (chunk, last) = (ctx.widest_pack(input.dtype()), input.rank() - 1);
     let (mut padded, mut strides) = (dims(input.shape()), dims(input.strides()));
     (padded[last], strides[last]) = (padded[last].next_multiple_of(chunk), 1);
     let has_room = input.with_layout(Layout::strided(&padded, &strides, input.layout().offset())?).is_ok();

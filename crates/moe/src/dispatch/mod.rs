@@ -1,8 +1,10 @@
 //! Sorting tokens by expert, and back. Each token has `top_k` *slots*, and each slot becomes one sorted row.
 
+mod ascend;
 mod cpu;
 pub(crate) mod cuda;
 
+use backfuse_aclnn::Queue;
 use backfuse_elementwise::{as_matrix, contiguous, sort_ids};
 use backfuse_tensor::{Backend, Check, Context, DType, Dims, Result, SavedTensor, Tensor, dims};
 
@@ -61,6 +63,7 @@ impl Dispatch {
         match ctx.backend() {
             Backend::Cpu => cpu::index(&dispatch)?,
             Backend::Cuda(stream) => cuda::index(stream, &dispatch)?,
+            Backend::Ascend(stream) => ascend::index(Queue::new(&ctx, stream), &dispatch)?,
         }
         Ok(dispatch)
     }
@@ -101,6 +104,7 @@ impl Dispatch {
         match ctx.backend() {
             Backend::Cpu => cpu::spread(ctx, &pass)?,
             Backend::Cuda(stream) => cuda::spread(stream, &pass)?,
+            Backend::Ascend(stream) => ascend::spread(Queue::new(ctx, stream), &pass)?,
         }
         Ok(pass.to)
     }
@@ -113,6 +117,7 @@ impl Dispatch {
         match ctx.backend() {
             Backend::Cpu => cpu::combine(&pass)?,
             Backend::Cuda(stream) => cuda::combine(stream, &pass)?,
+            Backend::Ascend(stream) => ascend::combine(Queue::new(ctx, stream), &pass)?,
         }
         Ok(out)
     }

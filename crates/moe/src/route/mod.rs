@@ -1,8 +1,10 @@
 //! Top-k routing.
 
+mod ascend;
 mod cpu;
 pub(crate) mod cuda;
 
+use backfuse_aclnn::Queue;
 use backfuse_elementwise::as_matrix;
 use backfuse_tensor::{Backend, Context, DType, Dims, Result, SavedTensor, Tensor, dims};
 
@@ -64,7 +66,7 @@ pub fn forward(ctx: &Context, logits: &Tensor, options: Options) -> Result<([Ten
         (1..=most).contains(&options.top_k),
         "top_k",
         options.top_k,
-        &format!("a number from 1 to {most}"),
+        format_args!("a number from 1 to {most}"),
     )?;
     let shape = chosen_shape(logits, options);
     let (weights, chosen) = (ctx.empty(&shape, logits.dtype())?, ctx.empty(&shape, DType::I32)?);
@@ -108,6 +110,7 @@ impl Pass {
         match ctx.backend() {
             Backend::Cpu => cpu::run(self),
             Backend::Cuda(stream) => cuda::run(stream, self),
+            Backend::Ascend(stream) => ascend::run(Queue::new(ctx, stream), self),
         }
     }
 }

@@ -1,7 +1,9 @@
 //! A backward for callers who kept the softmax and not the logits.
 
+mod ascend;
 pub mod cuda;
 
+use backfuse_aclnn::Queue;
 use backfuse_elementwise::{as_matrix, cast, contiguous, mul_as, reshape};
 use backfuse_tensor::{Backend, Context, DType, Result, Tensor};
 
@@ -35,6 +37,9 @@ pub fn backward_from_softmax(
     match ctx.backend() {
         Backend::Cpu => correct_on_cpu([&rows, &target, &upstream], ignore_index, classes, &gradient)?,
         Backend::Cuda(stream) => cuda::correct(stream, [&rows, &target, &upstream], ignore_index, &gradient)?,
+        Backend::Ascend(stream) => {
+            ascend::correct(Queue::new(ctx, stream), [&rows, &target, &upstream], ignore_index, &gradient)?
+        }
     }
     reshape(ctx, &gradient, softmax.shape())
 }

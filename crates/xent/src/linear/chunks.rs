@@ -6,7 +6,7 @@ use backfuse_tensor::{Backend, Context, Error, Result, Scalar, Tensor};
 
 use crate::{
     criterion::{Criterion, Results},
-    rows::{Pass, SUMMARY_BYTES, Tokens},
+    rows::{NPU_BYTES_PER_LOGIT, Pass, SUMMARY_BYTES, Tokens},
     tokens::kept_first,
 };
 
@@ -84,6 +84,10 @@ impl Plan {
                 let budget = chunking.scratch_bytes.unwrap_or(1024 * MIB);
                 (budget, (budget / 64).min(32 * MIB))
             }
+            Backend::Ascend(_) => {
+                let budget = chunking.scratch_bytes.unwrap_or(1024 * MIB);
+                (budget, (budget / 4).min(256 * MIB).max(NPU_BYTES_PER_LOGIT * classes))
+            }
         };
         // Results, upstream values, the order and summaries for each token; copies of class weights; the bias's sums.
         let fixed =
@@ -91,7 +95,7 @@ impl Plan {
         // A row may also need its hidden state, that state's gradient, and sort keys or an f32 copy for other ranks.
         let beside =
             2 * width * size + 64 + if ranks > 0 { 4 * width + 2 * ranks * SUMMARY_BYTES } else { 0 };
-        let logits = classes.next_multiple_of(PITCH_MULTIPLE) * size;
+        let logits = pitch(ctx, classes) * size;
         // The pool rounds each block up by at most a sixteenth.
         let rows_within = |bytes: usize| {
             let room = bytes.saturating_sub(fixed + fixed / 16);
@@ -163,7 +167,7 @@ impl Plan {
                 workspace: 0,
                 ..Pass::over(criterion, &unread)
             };
-            pass.run_locally(ctx, None)
+            pass.run_ignored(ctx)
         })
     }
 
@@ -176,6 +180,15 @@ impl Plan {
         epilogue: Epilogue<'_>,
     ) -> Result<()> {
         product_into(ctx, a, b, Destination { out, epilogue, workspace: self.workspace }, self.matmul)
+    }
+}
+
+/// An NPU's operators would copy a matrix that has gaps.
+fn pitch(ctx: &Context, classes: usize) -> usize {
+    if matches!(ctx.backend(), Backend::Ascend(_)) {
+        classes
+    } else {
+        classes.next_multiple_of(PITCH_MULTIPLE)
     }
 }
 
@@ -198,10 +211,7 @@ pub(super) struct Chunk {
 impl Layer<'_> {
     /// Room for one chunk's logits.
     pub fn buffer(&self, ctx: &Context) -> Result<Tensor> {
-        ctx.empty(
-            &[self.plan.height, self.weight.shape()[0].next_multiple_of(PITCH_MULTIPLE)],
-            self.weight.dtype(),
-        )
+        ctx.empty(&[self.plan.height, pitch(ctx, self.weight.shape()[0])], self.weight.dtype())
     }
 
     pub fn compute_logits(&self, ctx: &Context, chunk: &Chunk) -> Result<()> {

@@ -3,16 +3,21 @@
 //! A row is first condensed to a [`summary::Summary`]. If its classes are split, the ranks exchange their
 //! summaries, and a second pass goes on from there.
 
+mod ascend;
 mod cpu;
 pub mod cuda;
 mod summary;
 
+use backfuse_aclnn::Queue;
 use backfuse_tensor::{Backend, Context, DType, Result, Tensor};
 
 use crate::criterion::{Criterion, Results};
 
 /// The bytes that a rank sends for each token.
 pub const SUMMARY_BYTES: usize = size_of::<summary::Summary>();
+
+/// What one pass on an NPU may hold for each logit of a row, at the least.
+pub const NPU_BYTES_PER_LOGIT: usize = ascend::MOST_BYTES_PER_LOGIT;
 
 /// Which token each row belongs to.
 #[derive(Clone)]
@@ -38,7 +43,7 @@ pub struct Pass<'a> {
     pub upstream: [Option<&'a Tensor>; 2],
     /// Every rank's summaries of these rows, from an earlier pass.
     pub gathered: Option<&'a Tensor>,
-    /// The bytes of scratch that CPU threads may use.
+    /// The bytes of scratch that CPU threads, or an NPU's temporaries, may use.
     pub workspace: usize,
 }
 
@@ -78,6 +83,15 @@ impl<'a> Pass<'a> {
         Ok(Some(gathered))
     }
 
+    /// As [`Pass::run_locally`] for tokens that are all ignored, whose logits need not hold anything.
+    pub fn run_ignored(&self, ctx: &Context) -> Result<()> {
+        match ctx.backend() {
+            // The other devices' kernels skip such rows by themselves.
+            Backend::Ascend(stream) => ascend::write_ignored(Queue::new(ctx, stream), self),
+            _ => self.run_locally(ctx, None),
+        }
+    }
+
     /// Asks no other rank. `summaries` receives this rank's.
     pub fn run_locally(&self, ctx: &Context, summaries: Option<&Tensor>) -> Result<()> {
         let labels = self.criterion.labels.get(ctx, self.criterion.op)?;
@@ -85,6 +99,7 @@ impl<'a> Pass<'a> {
             _ if self.logits.numel() == 0 => Ok(()),
             Backend::Cpu => cpu::run(ctx, self, &labels, summaries),
             Backend::Cuda(stream) => cuda::run(ctx, stream, self, &labels, summaries),
+            Backend::Ascend(stream) => ascend::run(Queue::new(ctx, stream), self, &labels, summaries),
         }
     }
 }

@@ -1,8 +1,10 @@
 //! Counting and listing the tokens that are not ignored.
 
+pub mod ascend;
 pub mod cpu;
 pub mod cuda;
 
+use backfuse_aclnn::Queue;
 use backfuse_tensor::{Backend, Context, DType, Result, Scalar, Tensor};
 
 use crate::Options;
@@ -28,7 +30,10 @@ pub fn tally(
             cuda::tally(stream, targets, classes, ignore_index, weight, &sums)?;
             Some([sums.narrow(0, 0, 1)?.into(), sums.narrow(0, 1, 1)?.into()])
         }
-        Backend::Cuda(_) => None,
+        Backend::Ascend(stream) if wanted => {
+            Some(ascend::tally(Queue::new(ctx, stream), targets, classes, options)?)
+        }
+        Backend::Cuda(_) | Backend::Ascend(_) => None,
     })
 }
 
@@ -45,6 +50,10 @@ pub fn kept_first(
         Backend::Cpu => cpu::kept_first(targets, ignore_index, most_kept, &order)?,
         Backend::Cuda(stream) => {
             cuda::kept_first(stream, targets, ignore_index, most_kept, &order).map(|()| most_kept)?
+        }
+        Backend::Ascend(stream) => {
+            ascend::kept_first(Queue::new(ctx, stream), targets, ignore_index, most_kept, &order)
+                .map(|()| most_kept)?
         }
     };
     Ok((order, computed))

@@ -109,10 +109,10 @@ fn formula(criterion: &Criterion) -> Result<Formula> {
     let scales = divisors.map(|divisor| if divisor == 0.0 { 0.0 } else { divisor.recip() });
     Ok(Formula {
         scales: [scales[0], scales[1] * options.lse_square_scale],
-        even: options.label_smoothing / criterion.classes.all as f32,
+        even: criterion.even_share(),
         given: 1.0 - options.label_smoothing,
         cap: options.softcap,
-        sharpness: criterion.temperature.map_or(1.0, f32::recip),
+        sharpness: criterion.sharpness(),
         use_softmax: options.use_softmax,
     })
 }

@@ -92,10 +92,10 @@ pub fn run(
     let [losses, z_losses, hits, entropies, predicted] = by_token.map(write);
     let outputs = (matrices, [losses?, z_losses?, hits?, entropies?, predicted?, write(summaries)?]);
 
-    let (smoothing, sharpness) = (options.label_smoothing, criterion.temperature.map_or(1.0, f32::recip));
+    let (smoothing, sharpness) = (options.label_smoothing, criterion.sharpness());
     let numbers = [
         options.lse_square_scale,
-        smoothing / criterion.classes.all as f32,
+        criterion.even_share(),
         1.0 - smoothing,
         options.softcap.map_or(1.0, f32::recip),
         sharpness * options.softcap.unwrap_or(1.0),

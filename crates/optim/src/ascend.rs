@@ -1,0 +1,44 @@
+//! Composed: the vendor's AdamW takes its learning rate from the host, and cannot be told to skip a step.
+
+use backfuse_aclnn::{Array, Block, Queue};
+use backfuse_tensor::{Result, Scalar, Tensor};
+
+use crate::{Options, State};
+
+pub fn adamw(
+    queue: Queue<'_>,
+    weights: &Tensor,
+    grad: &Tensor,
+    state: &State,
+    step: &Scalar,
+    options: &Options,
+) -> Result<()> {
+    let (lr, grad_scale, step) =
+        (queue.scalar(&options.lr), queue.scalar(&options.grad_scale), queue.scalar(step));
+    // `1 - beta^step` by way of tanh, which keeps its digits while the power is near 1.
+    let correction = |beta: f64| {
+        let tanh = (&step * (-0.5 * beta.ln()) as f32).tanh();
+        &tanh * 2.0 / (tanh + 1.0)
+    };
+    let (decay, rate) = (&lr * -options.weight_decay + 1.0, &lr / correction(options.betas[0]));
+    let (root, is_faulted) = (correction(options.betas[1]).sqrt(), queue.is_faulted());
+    let [[kept1, taken1], [kept2, taken2]] = options.betas.map(|beta| [beta as f32, (1.0 - beta) as f32]);
+
+    Block::cover(&[weights.numel()], 1).iter().try_for_each(|block| {
+        let part = |tensor| queue.array(tensor).flat().block(block);
+        let update =
+            |old: &Array<'_>, new: &Array<'_>| old.assign(is_faulted.choose(old, new.cast(old.dtype())));
+        let (weights, master, grad) =
+            (part(weights), state.master.as_ref().map(part), part(grad) * &grad_scale);
+        let mean = part(&state.mean) * kept1 + &grad * taken1;
+        let square = part(&state.mean_square) * kept2 + &grad * taken2 * grad;
+        let given = weights.wide();
+        let precise = master.iter().fold(given, |given, master| {
+            master.rounded(weights.dtype()).equals(&given).choose(master, given)
+        });
+        let moved = precise * &decay - &mean * &rate / (square.sqrt() / &root + options.eps);
+        update(&part(&state.mean), &mean)?;
+        update(&part(&state.mean_square), &square)?;
+        master.iter().chain([&weights]).try_for_each(|old| update(old, &moved))
+    })
+}
