@@ -9,7 +9,8 @@ use crate::tools::{cargo, output, root};
 const PACKAGE: &str = "backfuse-cann-stand-in";
 
 /// Links to one file, so that the loader gives them one state.
-const LIBRARIES: [&str; 6] = ["ascendcl", "nnopbase", "opapi_math", "opapi_nn", "opapi_transformer", "hccl"];
+const LIBRARIES: [&str; 7] =
+    ["ascendcl", "nnopbase", "opapi_math", "opapi_nn", "opapi_transformer", "opapi_legacy", "hccl"];
 
 /// Returns what `ASCEND_HOME_PATH` must be.
 pub fn install() -> Result<PathBuf> {
@@ -22,8 +23,11 @@ pub fn install() -> Result<PathBuf> {
     fs::create_dir_all(home.join("lib64"))?;
     for name in LIBRARIES {
         let link = home.join(format!("lib64/lib{name}.so"));
-        let _ = fs::remove_file(&link);
-        symlink(built, link)?;
+        // Another process may be loading a link that is right.
+        if !fs::read_link(&link).is_ok_and(|target| target.as_os_str() == built) {
+            let _ = fs::remove_file(&link);
+            symlink(built, link)?;
+        }
     }
     Ok(home)
 }

@@ -14,14 +14,19 @@ mod queue;
 pub mod usage;
 mod writes;
 
+use backfuse_ascend::raw::Declaration;
+
 pub use arithmetic::Operand;
 pub use array::Array;
 pub use blocks::Block;
 pub use indices::Indices;
 pub use queue::Queue;
 
-/// What came of looking for CANN: a line for each library that is tried, and one for the operators that are missing.
+/// Once CANN's runtime has loaded: a line for each library that is tried, and one for the operators that are missing.
 pub fn findings() -> Vec<String> {
+    if !backfuse_ascend::raw::functions::aclInit.is_present() {
+        return Vec::new();
+    }
     let mut findings = Vec::from_iter(backfuse_ascend::raw::findings().map(String::from));
     let operators = operators::declarations();
     let missing = operators.iter().filter(|phases| !phases.iter().all(|phase| phase.is_present()));

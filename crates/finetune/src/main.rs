@@ -31,7 +31,7 @@ fn main() -> ExitCode {
         Command::Eval(options) => commands::eval::run(&options),
         Command::Finetune(options) => commands::finetune::run(&options),
     };
-    outcome.map_or_else(
+    outcome.and_then(|()| Ok(backfuse::ascend::shutdown()?)).map_or_else(
         |error| {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE

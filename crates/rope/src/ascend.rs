@@ -14,10 +14,9 @@ const HEAD_LIMIT: usize = 1000;
 /// Returns the sums of the weight's gradient, with a row for each block.
 pub fn run(queue: Queue<'_>, plan: &Plan, turn: &Turn, direction: f32) -> Result<Option<Tensor>> {
     // The heads are on the axis along which the angles repeat.
-    let tokens_first = |tensor| match turn.angles[0].strides()[2] {
-        0 => queue.array(tensor),
-        _ => queue.array(tensor).transpose(1, 2),
-    };
+    let are_heads_inner = turn.angles.iter().all(|angles| angles.strides()[2] == 0);
+    let tokens_first =
+        |tensor| if are_heads_inner { queue.array(tensor) } else { queue.array(tensor).transpose(1, 2) };
     let [batch, tokens, heads, size] = [0, 1, 2, 3].map(|axis| tokens_first(&turn.input).shape()[axis]);
     let blocks = if heads == 0 { Vec::new() } else { Block::cover(&[batch, tokens], heads * size) };
     let norm = plan.norm.map(|formula| Rows::new(queue, formula, size, [turn.weight.as_ref(), None]));

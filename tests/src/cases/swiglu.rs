@@ -162,6 +162,11 @@ impl Case for Glu {
         operands
     }
 
+    /// Only backward's products with the upstream gradient are rounded on the way.
+    fn vendor_may_round(&self, _input: usize) -> bool {
+        false
+    }
+
     fn run(&self, inputs: &[Var]) -> Result<Vec<Var>> {
         let input = self.input.with([&inputs[0], &inputs[self.parts() - 1]]);
         Ok(vec![

@@ -6,6 +6,7 @@ operator!(
     fn aclnnCast(input: Tensor, dtype: DType, out: Out) {
         out.require_shape(input.shape())?;
         out.require_dtype(&[dtype])?;
+        require!(input.dtype() != DType::Bool || input.is_contiguous(), "booleans must be dense");
         Ok(kernel(move || out.copy_from(&input)).workspace(0))
     }
 );

@@ -2,14 +2,18 @@
 
 use backfuse::{DType, Device, Element, Result, Tensor, Var, XentOptions, cross_entropy};
 use backfuse_core::pool::Mode;
+use backfuse_tests::{devices, is_stand_in};
 
-/// Runs `test` on every device present, with fresh buffers full of NaN.
+/// Runs `test` on every device, with fresh buffers full of NaN and with sums that repeat.
 pub fn on_every_device(test: impl Fn(On) -> Result<()>) {
     if Mode::current() == Mode::Reuse {
         Mode::Poison.select();
     }
-    for device in Device::all().unwrap() {
-        test(On(device)).unwrap_or_else(|error| panic!("on {device}: {error}"));
+    for device in devices().unwrap() {
+        device
+            .set_deterministic(true)
+            .and_then(|()| test(On(device)))
+            .unwrap_or_else(|error| panic!("on {device}: {error}"));
     }
 }
 
@@ -18,6 +22,11 @@ pub fn on_every_device(test: impl Fn(On) -> Result<()>) {
 pub struct On(pub Device);
 
 impl On {
+    /// Whether the host's processors do the work, so that a test should be small.
+    pub fn is_slow(self) -> bool {
+        self.0 == Device::Cpu || is_stand_in(self.0)
+    }
+
     pub fn tensor<T: Element>(self, values: &[T], shape: &[usize]) -> Tensor {
         Tensor::from_slice(values, shape, self.0).unwrap()
     }

@@ -16,10 +16,11 @@ struct Arena {
 impl Arena {
     fn new(ctx: &Context) -> Result<Arc<Arena>> {
         // cuBLASLt's workspaces take most of it.
-        let block = ctx.empty(&[if ctx.device() == Device::Cpu { 1 << 24 } else { 1 << 29 }], DType::F32)?;
+        let block = ctx.empty(&[if On(ctx.device()).is_slow() { 1 << 25 } else { 1 << 29 }], DType::F32)?;
         let start = match ctx.backend() {
             Backend::Cpu => block.write()?.bytes().as_mut_ptr().expose_provenance(),
             Backend::Cuda(stream) => block.address_mut(stream)? as usize,
+            Backend::Ascend(stream) => block.address_on_npu(stream)? as usize,
         };
         Ok(Arc::new(Arena { free: Mutex::new(start..start + block.bytes()), _block: block }))
     }
@@ -29,7 +30,7 @@ impl Allocator for Arena {
     fn allocate(&self, device: Device, bytes: usize) -> Result<ForeignMemory> {
         let mut free = self.free.lock().unwrap();
         let start = free.start;
-        free.start += bytes.next_multiple_of(256);
+        free.start += (bytes + 64).next_multiple_of(256);
         assert!(free.start <= free.end);
         // SAFETY: pieces are disjoint, and the tests keep the arena longer than their tensors.
         Ok(unsafe { ForeignMemory::new(device, start, bytes, ()) })

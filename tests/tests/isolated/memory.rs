@@ -1,7 +1,7 @@
 //! What is held, and for how long.
 
 use backfuse::{
-    Chunking, Context, DType, Device, Head, NormOptions, Reduction, XentOptions, apply, cross_entropy,
+    Chunking, Context, DType, Head, NormOptions, Reduction, XentOptions, apply, cross_entropy,
     linear_cross_entropy, live_nodes, rms_norm,
 };
 
@@ -81,11 +81,8 @@ fn peak_of(on: On, work: impl FnOnce() -> backfuse::Result<()>) -> backfuse::Res
 fn the_fused_loss_stays_within_its_scratch_at_any_number_of_tokens() {
     alone_on_every_device(|on| {
         // On a GPU, the default budget at a real size. The pool holds these gradients without rounding up.
-        let (classes, width, tokens, budget) = if on.0 == Device::Cpu {
-            (16_384, 64, 1024, Some(12 * MIB))
-        } else {
-            (131_072, 1024, 8192, None)
-        };
+        let (classes, width, tokens, budget) =
+            if on.is_slow() { (16_384, 64, 1024, Some(12 * MIB)) } else { (131_072, 1024, 8192, None) };
         for (tokens, reduction, ignored) in [
             (tokens, Reduction::Mean, 0),
             (10 * tokens, Reduction::Mean, 5),

@@ -2,7 +2,7 @@
 
 use backfuse::{DType, Device};
 use backfuse_core::Real;
-use backfuse_tests::{Comparison, OPS, Trial, Worst};
+use backfuse_tests::{Comparison, OPS, Trial, Worst, devices};
 use proptest::prelude::*;
 
 use crate::runner;
@@ -58,11 +58,17 @@ fn reference_gradients_match_finite_differences() {
 /// Each fault must show in most of the fixed cases that have such a result, for every result of every op.
 #[test]
 fn a_dropped_tail_or_a_wrong_scale_fails() {
+    // An NPU's bounds allow for more roundings.
+    let device = devices()
+        .unwrap()
+        .into_iter()
+        .find(|device| matches!(device, Device::Ascend(_)))
+        .unwrap_or(Device::Cpu);
     let mut unseen = Vec::new();
     for (op, dtype) in OPS.iter().flat_map(|op| DType::FLOATS.map(|dtype| (op, dtype))) {
         let trials =
             (op.cases)(dtype).into_iter().zip(0..).map(|(case, seed)| Trial { case, seed, varied: false });
-        let results: Vec<_> = trials.flat_map(|trial| trial.compare(Device::Cpu).unwrap()).collect();
+        let results: Vec<_> = trials.flat_map(|trial| trial.compare(device).unwrap()).collect();
         assert!(Worst::of(&results).passes(), "{} {dtype}: {}", op.name, Worst::of(&results));
         let scale = if dtype == DType::F32 { 1.001 } else { 1.02 };
         for name in ["output 0", "output 1", "grad 0", "grad 1", "grad 2"] {

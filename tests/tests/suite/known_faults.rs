@@ -305,7 +305,7 @@ fn an_upstream_gradient_may_have_any_strides() {
 #[test]
 fn kernels_and_library_calls_share_one_stream() {
     on_every_device(|on| {
-        let rounds = if on.0 == backfuse::Device::Cpu { 2 } else { 100 };
+        let rounds = if on.is_slow() { 2 } else { 100 };
         let (source, head, targets) = (
             on.randn(&[2048, 4096], 0, DType::Bf16),
             on.randn(&[64, 4096], 1, DType::Bf16),

@@ -129,7 +129,7 @@ fn forward_sends_only_a_header_and_statistics_for_each_token() {
 #[test]
 fn nccl_with_one_rank_gives_the_unsharded_result() {
     on_every_device(|on| {
-        if on.0 == Device::Cpu {
+        if !matches!(on.0, Device::Cuda(_)) {
             assert!(Nccl::join(on.0, NcclId([0; 128]), 0, 1).is_err());
             return Ok(());
         }

@@ -37,7 +37,7 @@ fn outputs_and_gradients_match_the_models_own_layers() {
     let cases: BTreeSet<_> =
         file.names().into_iter().filter_map(|name| name.strip_suffix("/input0")).collect();
     assert!(ROUNDED_ALIKE.iter().all(|layer| cases.contains(&*format!("{layer}/bf16"))));
-    for device in Device::all().unwrap() {
+    for device in backfuse_tests::devices().unwrap() {
         for case in &cases {
             compare(&file, case, device).unwrap_or_else(|error| panic!("{case} on {device}: {error}"));
         }

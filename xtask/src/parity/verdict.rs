@@ -23,7 +23,7 @@ pub enum Outcome {
 #[derive(Serialize, Deserialize)]
 pub struct Verdict {
     pub outcome: Outcome,
-    /// Of the value nearest to its bound. `None` if it is not finite, or if the case gave no values.
+    /// Of the value nearest to its bound; `None` if it is not finite. Both are `None` if the case gave no values.
     pub error: Option<f64>,
     pub bound: Option<f64>,
     /// Which value that is, or what went wrong.
@@ -46,7 +46,7 @@ impl Verdict {
                 Verdict {
                     outcome: if worst.passes() { Outcome::Passed } else { Outcome::Failed },
                     error: Some(worst.error).filter(|error| error.is_finite()),
-                    bound: Some(worst.bound).filter(|bound| bound.is_finite()),
+                    bound: Some(worst.bound.min(f64::MAX)),
                     at: worst.place,
                     fused: Vec::new(),
                 }

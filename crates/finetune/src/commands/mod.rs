@@ -14,8 +14,13 @@ pub fn devices() -> Result<()> {
     let describe = |device: Device| {
         println!("{device:<8} {}", device.describe().unwrap_or_else(|error| error.to_string()))
     };
-    describe(Device::Cpu);
-    Device::all()?.into_iter().skip(1).for_each(describe);
+    // One maker's broken driver must not hide the other's devices.
+    let all = Device::all().unwrap_or_else(|_| vec![Device::Cpu, Device::Cuda(0)]);
+    all.iter().copied().for_each(describe);
+    if !all.contains(&Device::Ascend(0)) {
+        describe(Device::Ascend(0));
+    }
+    backfuse::ascend::findings().iter().for_each(|finding| println!("{:<8} {finding}", ""));
     Ok(())
 }
 

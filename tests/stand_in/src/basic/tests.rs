@@ -43,11 +43,10 @@ fn refuses_what_the_vendor_refuses() {
         run!(rig, aclnnReduceSum(floats, rig.ints(&[0, -1]), true, F32 as i32, floats)),
         run!(rig, aclnnAmax(rig.empty(F32, &[0]), rig.ints(&[0]), true, floats)),
         run!(rig, aclnnSort(brains, true, 0, false, brains, longs)),
-        run!(rig, aclnnSearchSorted(brains, brains, false, false, 0, longs)),
         run!(rig, aclnnGather(floats, 0, longs, floats)),
         run!(rig, aclnnIndexSelect(floats, 0, shorts, rig.empty(F32, &[1]))),
     ];
-    assert_eq!(outcomes.map(|outcome| outcome.err().map(|error| error.status)), [Some(BAD_ARGUMENT); 11]);
+    assert_eq!(outcomes.map(|outcome| outcome.err().map(|error| error.status)), [Some(BAD_ARGUMENT); 10]);
 }
 
 #[test]
@@ -77,11 +76,6 @@ fn only_a_stable_sort_keeps_ties_in_order() {
             (rig.read::<i64>(values), rig.read::<i64>(indices)),
             (vec![5, -1, -1, -2], expected.into())
         );
-    }
-    let (sequence, sorter) = (rig.tensor(I64, &[3], &[5, -1, 0]), rig.tensor(I64, &[3], &[1, 2, 0]));
-    for (right, expected) in [(false, [0, 2, 0, 0]), (true, [1, 3, 1, 0])] {
-        run!(rig, aclnnSearchSorted(sequence, x, false, right, sorter, indices)).unwrap();
-        assert_eq!(rig.read::<i64>(indices), expected);
     }
 }
 

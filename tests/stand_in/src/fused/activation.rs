@@ -20,10 +20,6 @@ operator!(
         forward(input, out, |x| x / (1.0 + gelu_odds(x)))
     }
 
-    fn aclnnGeluBackward(grad_output: Tensor, input: Tensor, grad_input: Out) {
-        backward(grad_output, input, grad_input, gelu_slope)
-    }
-
     fn aclnnSwiGlu(x: Tensor, dim: i64, out: Out) {
         let [gate, up] = halves(&x, dim)?;
         out.require_like(&gate)?;
@@ -91,12 +87,4 @@ fn silu_slope(x: f32) -> f32 {
 /// The odds against GELU letting `x` through.
 fn gelu_odds(x: f32) -> f32 {
     (-x * (GELU_LINEAR + GELU_CUBIC * x * x)).exp()
-}
-
-fn gelu_slope(x: f32) -> f32 {
-    let odds = gelu_odds(x);
-    let sigmoid = 1.0 / (1.0 + odds);
-    let bump = odds * sigmoid * sigmoid * x * (GELU_LINEAR + 3.0 * GELU_CUBIC * x * x);
-    // Far from zero the bump is infinity times zero.
-    if bump.is_nan() { sigmoid } else { sigmoid + bump }
 }

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::attention_mask::{HIDDEN, LoadedMask, Mask};
 use super::gemm::{Matrices, Matrix, add_product, blocks, product};
-use super::optional::Optional;
 use super::require_null;
 use super::sum::{dot, in_order_of_arrival, sum};
 use crate::op::*;
@@ -21,11 +20,11 @@ operator!(
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        real_shift: Optional<Tensor>,
-        drop_mask: Optional<Tensor>,
-        padding_mask: Optional<Tensor>,
-        atten_mask: Optional<Tensor>,
-        prefix: Optional<Vec<i64>>,
+        real_shift: Option<Tensor>,
+        drop_mask: Option<Tensor>,
+        padding_mask: Option<Tensor>,
+        atten_mask: Option<Tensor>,
+        prefix: Option<Vec<i64>>,
         scale: f64,
         keep_prob: f64,
         pre_tokens: i64,
@@ -36,7 +35,7 @@ operator!(
         sparse_mode: i64,
         softmax_max_out: Out,
         softmax_sum_out: Out,
-        softmax_out: Optional<Out>,
+        softmax_out: Option<Out>,
         attention_out: Out,
     ) {
         require_null!(real_shift, drop_mask, padding_mask, prefix);
@@ -44,7 +43,7 @@ operator!(
         let order = order_of_bnsd(&layout, &[&query, &key, &value, &attention_out])?;
         let options = Options { scale, keep_prob, window: [pre_tokens, next_tokens], head_num, sparse_mode };
         let attention =
-            Attention::new([query, key, value].map(|tensor| tensor.permute(&order)), atten_mask.0, options)?;
+            Attention::new([query, key, value].map(|tensor| tensor.permute(&order)), atten_mask, options)?;
         let out = attention_out.permute(&order);
         attention.check_results(&out, [&softmax_max_out, &softmax_sum_out])?;
         require!((0..=2).contains(&inner_precise), "innerPrecise {inner_precise} does not exist");
@@ -59,15 +58,15 @@ operator!(
         key: Tensor,
         value: Tensor,
         dy: Tensor,
-        pse_shift: Optional<Tensor>,
-        drop_mask: Optional<Tensor>,
-        padding_mask: Optional<Tensor>,
-        atten_mask: Optional<Tensor>,
+        pse_shift: Option<Tensor>,
+        drop_mask: Option<Tensor>,
+        padding_mask: Option<Tensor>,
+        atten_mask: Option<Tensor>,
         softmax_max: Tensor,
         softmax_sum: Tensor,
-        softmax_in: Optional<Tensor>,
+        softmax_in: Option<Tensor>,
         attention_in: Tensor,
-        prefix: Optional<Vec<i64>>,
+        prefix: Option<Vec<i64>>,
         scale: f64,
         keep_prob: f64,
         pre_tokens: i64,
@@ -79,7 +78,7 @@ operator!(
         dq_out: Out,
         dk_out: Out,
         dv_out: Out,
-        dpse_out: Optional<Out>,
+        dpse_out: Option<Out>,
     ) {
         require_null!(pse_shift, drop_mask, padding_mask, prefix);
         require_unused(softmax_in.as_ref())?;
@@ -91,7 +90,7 @@ operator!(
         let order = order_of_bnsd(&layout, &[&query, &key, &value, &attention_in])?;
         let options = Options { scale, keep_prob, window: [pre_tokens, next_tokens], head_num, sparse_mode };
         let attention =
-            Attention::new([query, key, value].map(|tensor| tensor.permute(&order)), atten_mask.0, options)?;
+            Attention::new([query, key, value].map(|tensor| tensor.permute(&order)), atten_mask, options)?;
         let (dy, y) = (dy.permute(&order), attention_in.permute(&order));
         attention.check_results(&y, [&softmax_max, &softmax_sum])?;
         let (outs, is_deterministic) =

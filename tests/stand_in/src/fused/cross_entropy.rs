@@ -1,6 +1,5 @@
 //! Cross entropy per row. The z-loss arguments are accepted and ignored, as on the device.
 
-use super::optional::Optional;
 use super::sum::{dot, sum};
 use super::{read_or_fill, require_non_empty};
 use crate::op::*;
@@ -12,7 +11,7 @@ operator!(
     fn aclnnCrossEntropyLoss(
         input: Tensor,
         target: Tensor,
-        weight: Optional<Tensor>,
+        weight: Option<Tensor>,
         reduction: String,
         ignore_index: i64,
         label_smoothing: f64,
@@ -23,7 +22,7 @@ operator!(
         z_loss_out: Out,
         lse_out: Out,
     ) {
-        let labels = Labels::new(&input, target, weight.0, &reduction, &loss_out)?;
+        let labels = Labels::new(&input, target, weight, &reduction, &loss_out)?;
         require!(
             (0.0..=1.0).contains(&label_smoothing),
             "label smoothing {label_smoothing} is not in [0, 1]"
@@ -53,16 +52,16 @@ operator!(
         grad_loss: Tensor,
         log_prob: Tensor,
         target: Tensor,
-        weight: Optional<Tensor>,
-        _grad_z_loss: Optional<Tensor>,
-        _lse: Optional<Tensor>,
+        weight: Option<Tensor>,
+        _grad_z_loss: Option<Tensor>,
+        _lse: Option<Tensor>,
         reduction: String,
         ignore_index: i64,
         label_smoothing: f64,
         _z_loss_scale: f64,
         out: Out,
     ) {
-        let labels = Labels::new(&log_prob, target, weight.0, &reduction, &grad_loss)?;
+        let labels = Labels::new(&log_prob, target, weight, &reduction, &grad_loss)?;
         require!(label_smoothing == 0.0, "the gradient has no label smoothing, but got {label_smoothing}");
         out.require_like(&log_prob)?;
         Ok(kernel(move || {

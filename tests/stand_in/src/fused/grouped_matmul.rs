@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::gemm::{Matrices, add_product, product};
-use super::optional::Optional;
 use super::{require_dense, require_null};
 use crate::op::*;
 
@@ -17,23 +16,23 @@ operator!(
     fn aclnnGroupedMatmulV4(
         x: Vec<Tensor>,
         weight: Vec<Tensor>,
-        bias: Optional<Vec<Tensor>>,
-        scale: Optional<Vec<Tensor>>,
-        offset: Optional<Vec<Tensor>>,
-        antiquant_scale: Optional<Vec<Tensor>>,
-        antiquant_offset: Optional<Vec<Tensor>>,
-        per_token_scale: Optional<Vec<Tensor>>,
+        bias: Option<Vec<Tensor>>,
+        scale: Option<Vec<Tensor>>,
+        offset: Option<Vec<Tensor>>,
+        antiquant_scale: Option<Vec<Tensor>>,
+        antiquant_offset: Option<Vec<Tensor>>,
+        per_token_scale: Option<Vec<Tensor>>,
         group_list: Tensor,
-        activation_input: Optional<Vec<Tensor>>,
-        activation_scale: Optional<Vec<Tensor>>,
-        activation_offset: Optional<Vec<Tensor>>,
+        activation_input: Option<Vec<Tensor>>,
+        activation_scale: Option<Vec<Tensor>>,
+        activation_offset: Option<Vec<Tensor>>,
         split_item: i64,
         group_type: i64,
         group_list_type: i64,
         act_type: i64,
         out: Vec<Out>,
-        activation_out: Optional<Vec<Out>>,
-        quant_scale_out: Optional<Vec<Out>>,
+        activation_out: Option<Vec<Out>>,
+        quant_scale_out: Option<Vec<Out>>,
     ) {
         require_null!(bias, scale, offset, antiquant_scale, antiquant_offset, per_token_scale);
         require_null!(activation_input, activation_scale, activation_offset, activation_out, quant_scale_out);

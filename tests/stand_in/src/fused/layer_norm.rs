@@ -1,6 +1,5 @@
 //! Layer normalisation: two passes in F32, rounded once.
 
-use super::optional::Optional;
 use super::sum::{column_sums, dot, sum};
 use super::{read_or_fill, statistics_shape};
 use crate::error::NULL_ARGUMENT;
@@ -13,12 +12,12 @@ operator!(
     fn aclnnLayerNorm(
         input: Tensor,
         normalized_shape: Vec<i64>,
-        weight: Optional<Tensor>,
-        bias: Optional<Tensor>,
+        weight: Option<Tensor>,
+        bias: Option<Tensor>,
         eps: f64,
         out: Out,
-        mean_out: Optional<Out>,
-        rstd_out: Optional<Out>,
+        mean_out: Option<Out>,
+        rstd_out: Option<Out>,
     ) {
         let statistics = [mean_out.as_deref(), rstd_out.as_deref()];
         let width = check_operands(&input, &normalized_shape, [weight.as_ref(), bias.as_ref()], statistics)?;
@@ -48,18 +47,18 @@ operator!(
         normalized_shape: Vec<i64>,
         mean: Tensor,
         rstd: Tensor,
-        weight: Optional<Tensor>,
-        bias: Optional<Tensor>,
+        weight: Option<Tensor>,
+        bias: Option<Tensor>,
         output_mask: Vec<bool>,
-        grad_input_out: Optional<Out>,
-        grad_weight_out: Optional<Out>,
-        grad_bias_out: Optional<Out>,
+        grad_input_out: Option<Out>,
+        grad_weight_out: Option<Out>,
+        grad_bias_out: Option<Out>,
     ) {
         let statistics = [Some(&mean), Some(&rstd)];
         let width = check_operands(&input, &normalized_shape, [weight.as_ref(), bias.as_ref()], statistics)?;
         grad_out.require_like(&input)?;
         require!(output_mask.len() == 3, "output_mask has {} entries, not 3", output_mask.len());
-        let wanted = |index: usize, out: Optional<Out>| match out.0 {
+        let wanted = |index: usize, out: Option<Out>| match out {
             None if output_mask[index] => {
                 Err(Error::new(NULL_ARGUMENT, format!("wanted output {index} is NULL")))
             }

@@ -8,7 +8,6 @@ mod gemm;
 mod grouped_matmul;
 mod layer_norm;
 mod matmul;
-mod optional;
 mod rms_norm;
 mod rope;
 mod sum;

@@ -1,44 +1,23 @@
-//! RMS normalisation, whose variants round at different points.
+//! RMS normalisation, which rounds only its result.
 
 use super::sum::{column_sums, dot};
 use super::{require_non_empty, statistics_shape};
 use crate::op::*;
 
-/// Up to this width AddRmsNorm has another kernel, which normalises the sum that it stored.
-const NARROW_WIDTH: usize = 2000;
-
 operator!(
     fn aclnnRmsNorm(x: Tensor, gamma: Tensor, epsilon: f64, y_out: Out, rstd_out: Out) {
-        let norm = Norm::new(&x, gamma, epsilon, y_out, rstd_out)?;
-        Ok(kernel(move || norm.apply(x.read()?, |normalised, gamma| normalised * gamma)))
-    }
-
-    fn aclnnGemmaRmsNorm(x: Tensor, gamma: Tensor, epsilon: f64, y_out: Out, rstd_out: Out) {
-        gamma.require_dtype(&[x.dtype()])?;
-        let norm = Norm::new(&x, gamma, epsilon, y_out, rstd_out)?;
-        Ok(kernel(move || norm.apply(x.read()?, |normalised, gamma| normalised * (1.0 + gamma))))
-    }
-
-    fn aclnnAddRmsNorm(
-        x1: Tensor,
-        x2: Tensor,
-        gamma: Tensor,
-        epsilon: f64,
-        y_out: Out,
-        rstd_out: Out,
-        x_out: Out,
-    ) {
-        let dtype = x1.dtype();
-        gamma.require_dtype(&[dtype])?;
-        x2.require_like(&x1)?;
-        x_out.require_like(&x1)?;
-        let sum_dtype = if dtype == DType::BF16 && gamma.numel() > NARROW_WIDTH { DType::F32 } else { dtype };
-        let norm = Norm::new(&x1, gamma, epsilon, y_out, rstd_out)?;
+        check_operands(&x, &gamma, &rstd_out)?;
+        require!(epsilon >= 0.0, "epsilon {epsilon} is negative");
+        y_out.require_like(&x)?;
         Ok(kernel(move || {
-            let mut sums = x1.read::<f32>()?;
-            sums.iter_mut().zip(x2.read::<f32>()?).for_each(|(sum, x2)| *sum = sum_dtype.round(*sum + x2));
-            x_out.write(&sums)?;
-            norm.apply(sums, |normalised, gamma| dtype.round(normalised) * gamma)
+            let (mut values, gamma, mut rstds) = (x.read::<f32>()?, gamma.read::<f32>()?, Vec::new());
+            for row in values.chunks_mut(gamma.len()) {
+                let rstd = 1.0 / (dot(row, row) * (1.0 / row.len() as f32) + epsilon as f32).sqrt();
+                row.iter_mut().zip(&gamma).for_each(|(x, gamma)| *x = *x * rstd * gamma);
+                rstds.push(rstd);
+            }
+            y_out.write(&values)?;
+            rstd_out.write(&rstds)
         }))
     }
 
@@ -79,31 +58,4 @@ fn check_operands(x: &Tensor, gamma: &Tensor, rstd: &Tensor) -> Result {
     gamma.require_dtype(&[x.dtype(), DType::F32])?;
     rstd.require_dtype(&[DType::F32])?;
     rstd.require_shape(&statistics_shape(x, gamma.shape())?)
-}
-
-struct Norm {
-    gamma: Tensor,
-    epsilon: f32,
-    y_out: Out,
-    rstd_out: Out,
-}
-
-impl Norm {
-    fn new(x: &Tensor, gamma: Tensor, epsilon: f64, y_out: Out, rstd_out: Out) -> Result<Self> {
-        check_operands(x, &gamma, &rstd_out)?;
-        require!(epsilon >= 0.0, "epsilon {epsilon} is negative");
-        y_out.require_like(x)?;
-        Ok(Self { gamma, epsilon: epsilon as f32, y_out, rstd_out })
-    }
-
-    fn apply(&self, mut values: Vec<f32>, scale: impl Fn(f32, f32) -> f32) -> Result {
-        let (gamma, mut rstds) = (self.gamma.read()?, Vec::new());
-        for row in values.chunks_mut(gamma.len()) {
-            let rstd = 1.0 / (dot(row, row) * (1.0 / row.len() as f32) + self.epsilon).sqrt();
-            row.iter_mut().zip(&gamma).for_each(|(x, &gamma)| *x = scale(*x * rstd, gamma));
-            rstds.push(rstd);
-        }
-        self.y_out.write(&values)?;
-        self.rstd_out.write(&rstds)
-    }
 }

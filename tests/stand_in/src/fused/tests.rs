@@ -7,7 +7,7 @@ use super::cross_entropy::{aclnnCrossEntropyLoss, aclnnCrossEntropyLossGrad};
 use super::grouped_matmul::aclnnGroupedMatmulV4;
 use super::layer_norm::aclnnLayerNormBackward;
 use super::matmul::{aclnnAddmm, aclnnMatmul};
-use super::rms_norm::{aclnnAddRmsNorm, aclnnRmsNorm, aclnnRmsNormGrad};
+use super::rms_norm::{aclnnRmsNorm, aclnnRmsNormGrad};
 use super::rope::aclnnRotaryPositionEmbedding;
 use crate::error::{BAD_ARGUMENT, DEVICE_FAULT, NULL_ARGUMENT, Result};
 use crate::handle::Handle;
@@ -70,14 +70,18 @@ fn cross_entropy_lacks_z_loss_smoothed_gradients_and_negative_labels() {
 }
 
 #[test]
-fn only_add_rms_norm_rounds_before_gamma() {
+fn rms_norm_does_not_round_before_gamma() {
     let rig = Rig::new();
-    let (x, gamma, zero) =
-        (noise(&rig, BF16, &[1, 64]), noise(&rig, BF16, &[64]), rig.tensor(BF16, &[1, 64], &[0; 64]));
-    let ([once, twice, sum], rstd) = ([(); 3].map(|()| rig.empty(BF16, &[1, 64])), rig.empty(F32, &[1, 1]));
-    run!(rig, aclnnRmsNorm(x, gamma, 0.0, once, rstd)).unwrap();
-    run!(rig, aclnnAddRmsNorm(x, zero, gamma, 0.0, twice, rstd, sum)).unwrap();
-    assert_ne!(rig.read::<f32>(once), rig.read::<f32>(twice));
+    let (x, gamma, y, rstd) = (
+        noise(&rig, BF16, &[1, 64]),
+        noise(&rig, BF16, &[64]),
+        rig.empty(BF16, &[1, 64]),
+        rig.empty(F32, &[1, 1]),
+    );
+    run!(rig, aclnnRmsNorm(x, gamma, 0.0, y, rstd)).unwrap();
+    let (factor, gamma) = (rig.read::<f32>(rstd)[0], rig.read::<f32>(gamma));
+    let once = rig.read::<f32>(x).into_iter().zip(gamma).map(|(x, gamma)| BF16.round(x * factor * gamma));
+    assert_eq!(rig.read::<f32>(y), once.collect::<Vec<_>>());
 }
 
 #[test]

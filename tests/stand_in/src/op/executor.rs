@@ -39,7 +39,7 @@ macro_rules! operator {
                 let export = concat!(stringify!($name), "GetWorkspaceSize");
                 $crate::op::executor::plan(export, stringify!($name), workspace_size, executor, |uses| {
                     // SAFETY: the C caller vouches for its strings.
-                    $(let $parameter = unsafe { <$type>::take($parameter, stringify!($parameter), uses) }?;)+
+                    $(let $parameter = unsafe { <$type as Argument>::take($parameter, stringify!($parameter), uses) }?;)+
                     $body
                 })
             }

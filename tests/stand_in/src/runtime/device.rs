@@ -155,9 +155,20 @@ pub extern "C" fn aclrtSetCurrentContext(context: Handle) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn aclrtCtxSetSysParamOpt(option: i32, value: i64) -> Status {
     call("aclrtCtxSetSysParamOpt", || {
-        rule!(option == OPTION_DETERMINISTIC, "option {option} is not imitated");
-        rule!(matches!(value, 0 | 1), "the value {value} is neither 0 nor 1");
-        with_context(current_device()?, |context| context.deterministic = value == 1);
+        let deterministic = asks_for_determinism(option, value)?;
+        with_context(current_device()?, |context| context.deterministic = deterministic);
         Ok(())
     })
+}
+
+/// The operators here follow the context's setting, as those of CANN 8 do.
+#[unsafe(no_mangle)]
+pub extern "C" fn aclrtSetSysParamOpt(option: i32, value: i64) -> Status {
+    call("aclrtSetSysParamOpt", || asks_for_determinism(option, value).map(drop))
+}
+
+fn asks_for_determinism(option: i32, value: i64) -> Result<bool> {
+    rule!(option == OPTION_DETERMINISTIC, "option {option} is not imitated");
+    rule!(matches!(value, 0 | 1), "the value {value} is neither 0 nor 1");
+    Ok(value == 1)
 }
