@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::LazyLock};
 
-use crate::Array;
+use crate::{Array, Queue};
 
 /// The elements of one temporary, unless `BACKFUSE_ASCEND_BLOCK` gives another number. At 64 MiB in f32, an
 /// operator's input and output fit an A2's L2 cache together.
@@ -10,19 +10,31 @@ static MOST_ELEMENTS: LazyLock<usize> = LazyLock::new(|| {
     std::env::var("BACKFUSE_ASCEND_BLOCK").ok().and_then(|given| given.parse().ok()).unwrap_or(1 << 24)
 });
 
+/// Most formulas hold no more than four temporaries at once.
+const BYTES_PER_ELEMENT: usize = 16;
+
 /// A range of each of some leading axes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Block(pub Vec<Range<usize>>);
 
-impl Block {
-    /// Covers `leading` axes, each position of which stands for `cost` elements.
-    pub fn cover(leading: &[usize], cost: usize) -> Vec<Block> {
-        Block::cover_within(leading, cost, usize::MAX)
+impl Queue<'_> {
+    /// Blocks that cover `leading` axes, each position of which stands for `cost` elements.
+    pub fn blocks(self, leading: &[usize], cost: usize) -> Vec<Block> {
+        self.blocks_within(leading, cost, usize::MAX)
     }
 
-    /// As [`Block::cover`], with at most `elements` in a block, or else one position.
-    pub fn cover_within(leading: &[usize], cost: usize, elements: usize) -> Vec<Block> {
-        let (mut room, mut blocks) = (elements.min(*MOST_ELEMENTS) / cost.max(1), vec![Block(Vec::new())]);
+    /// As [`Queue::blocks`], with at most `elements` in a block, or else one position.
+    pub fn blocks_within(self, leading: &[usize], cost: usize, elements: usize) -> Vec<Block> {
+        Block::cover(
+            leading,
+            elements.min(*MOST_ELEMENTS).min(self.ctx.temporary_bytes() / BYTES_PER_ELEMENT) / cost.max(1),
+        )
+    }
+}
+
+impl Block {
+    fn cover(leading: &[usize], mut room: usize) -> Vec<Block> {
+        let mut blocks = vec![Block(Vec::new())];
         for &len in leading.iter().rev() {
             let step = room.max(1);
             let ranges = (0..len).step_by(step).map(|start| start..len.min(start + step));
@@ -59,9 +71,8 @@ mod tests {
 
     #[test]
     fn blocks_take_inner_axes_whole_where_they_fit() {
-        let cover = |elements| {
-            Vec::from_iter(Block::cover_within(&[3, 4], 2, elements).into_iter().map(|block| block.0))
-        };
+        let cover =
+            |elements| Vec::from_iter(Block::cover(&[3, 4], elements / 2).into_iter().map(|block| block.0));
         assert_eq!(cover(24), [[0..3, 0..4]]);
         assert_eq!(cover(17), [[0..2, 0..4], [2..3, 0..4]]);
         assert_eq!(cover(6)[..3], [[0..1, 0..3], [0..1, 3..4], [1..2, 0..3]]);

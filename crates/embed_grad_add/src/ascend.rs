@@ -1,4 +1,4 @@
-use backfuse_aclnn::{Block, Indices, Queue};
+use backfuse_aclnn::{Indices, Queue};
 use backfuse_tensor::{DType, Result, Tensor};
 
 use crate::{GRAD_ADD, LOOKUP, Options};
@@ -24,7 +24,7 @@ pub fn grad_add(
         Some(padding) => (ids.values().equals(padding) | queue.is_faulted()).column(),
         None => queue.is_faulted().column(),
     };
-    let blocks = Block::cover(&[tokens], width);
+    let blocks = queue.blocks(&[tokens], width);
     // Adding -0 changes no bit.
     let addends = |block| is_skipped.block(block).choose(-0.0, queue.array(out_grad).block(block).wide());
     if main_grad.dtype() == DType::F32 || main_grad.numel() == 0 {

@@ -1,5 +1,5 @@
 use backfuse_aclnn::{
-    Array, Block, Indices, Queue,
+    Array, Indices, Queue,
     operators::{Addmm, GroupedMatmulAdd, Matmul},
 };
 use backfuse_tensor::{DType, Result};
@@ -38,7 +38,7 @@ fn add_as_one_group(a: &Array<'_>, b: &Array<'_>, out: &Array<'_>, to: Destinati
     }
     // SAFETY: the group ends with the operands' last row.
     let end = unsafe { Indices::trusted(queue.full(&[1], depth, DType::I64), depth + 1) };
-    Block::cover_within(&[rows], depth, (to.workspace / 4).min(LONGEST_AXIS * depth)).iter().try_for_each(
+    queue.blocks_within(&[rows], depth, (to.workspace / 4).min(LONGEST_AXIS * depth)).iter().try_for_each(
         |block| {
             let (out, x) = (out.block(block), a.block(block).transpose(0, 1).dense());
             let sums = out.dense();
@@ -51,7 +51,7 @@ fn add_as_one_group(a: &Array<'_>, b: &Array<'_>, out: &Array<'_>, to: Destinati
 fn in_f32(a: &Array<'_>, b: &Array<'_>, out: &Array<'_>, to: Destination<'_>) -> Result<()> {
     let (queue, b, last) = (a.queue(), b.wide(), a.shape().len() - 1);
     let cost = a.shape()[last] + out.shape()[last];
-    Block::cover_within(&out.shape()[..last], cost, to.workspace / 8).iter().try_for_each(|block| {
+    queue.blocks_within(&out.shape()[..last], cost, to.workspace / 8).iter().try_for_each(|block| {
         let (a, b, out) = (a.block(block).wide(), b.block(&block.leading(last - 1)), out.block(block));
         let sums = queue.produce(out.shape(), DType::F32, |sums| Matmul::run(queue, &a, &b, sums));
         match to.epilogue {

@@ -1,6 +1,6 @@
 //! Composed: the vendor's AdamW takes its learning rate from the host, and cannot be told to skip a step.
 
-use backfuse_aclnn::{Array, Block, Queue};
+use backfuse_aclnn::{Array, Queue};
 use backfuse_tensor::{Result, Scalar, Tensor};
 
 use crate::{Options, State};
@@ -24,7 +24,7 @@ pub fn adamw(
     let (root, is_faulted) = (correction(options.betas[1]).sqrt(), queue.is_faulted());
     let [[kept1, taken1], [kept2, taken2]] = options.betas.map(|beta| [beta as f32, (1.0 - beta) as f32]);
 
-    Block::cover(&[weights.numel()], 1).iter().try_for_each(|block| {
+    queue.blocks(&[weights.numel()], 1).iter().try_for_each(|block| {
         let part = |tensor| queue.array(tensor).flat().block(block);
         let update =
             |old: &Array<'_>, new: &Array<'_>| old.assign(is_faulted.choose(old, new.cast(old.dtype())));

@@ -1,4 +1,4 @@
-use backfuse_aclnn::{Array, Block, Queue, operators::RotaryPositionEmbedding};
+use backfuse_aclnn::{Array, Queue, operators::RotaryPositionEmbedding};
 use backfuse_norm::parts::Rows;
 use backfuse_tensor::{DType, Result, Tensor};
 
@@ -18,7 +18,7 @@ pub fn run(queue: Queue<'_>, plan: &Plan, turn: &Turn, direction: f32) -> Result
     let tokens_first =
         |tensor| if are_heads_inner { queue.array(tensor) } else { queue.array(tensor).transpose(1, 2) };
     let [batch, tokens, heads, size] = [0, 1, 2, 3].map(|axis| tokens_first(&turn.input).shape()[axis]);
-    let blocks = if heads == 0 { Vec::new() } else { Block::cover(&[batch, tokens], heads * size) };
+    let blocks = if heads == 0 { Vec::new() } else { queue.blocks(&[batch, tokens], heads * size) };
     let norm = plan.norm.map(|formula| Rows::new(queue, formula, size, [turn.weight.as_ref(), None]));
     let partial = turn.partial(queue.ctx, blocks.len())?;
     for (index, block) in blocks.iter().enumerate() {

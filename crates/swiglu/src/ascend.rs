@@ -1,5 +1,5 @@
 use backfuse_aclnn::{
-    Array, Block, Queue,
+    Array, Queue,
     operators::{Gelu, Mul, Silu, SiluBackward, SwiGlu, SwiGluGrad},
 };
 use backfuse_tensor::{DType, Result, Tensor};
@@ -15,7 +15,7 @@ pub(crate) fn run(queue: Queue<'_>, pass: &Pass) -> Result<()> {
         && SwiGlu::is_usable()
         && SwiGluGrad::is_usable()
     {
-        return Block::cover(&[rows], width).iter().try_for_each(|block| {
+        return queue.blocks(&[rows], width).iter().try_for_each(|block| {
             let part = |tensor| queue.array(tensor).block(block);
             out.iter().try_for_each(|out| SwiGlu::run(queue, &part(first), 1, &part(out)))?;
             let mut backward = pass.upstream.iter().zip(to_first);
@@ -24,7 +24,7 @@ pub(crate) fn run(queue: Queue<'_>, pass: &Pass) -> Result<()> {
             })
         });
     }
-    Block::cover(&pass.shape, 1).iter().try_for_each(|block| {
+    queue.blocks(&pass.shape, 1).iter().try_for_each(|block| {
         let members = |first: Option<&Tensor>, second| {
             let member = |which: usize| match pass.input {
                 Input::Separate(..) => queue.optional([first, second][which]),

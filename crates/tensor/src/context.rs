@@ -35,6 +35,7 @@ pub trait Allocator: Send + Sync {
 pub struct Context {
     backend: Backend,
     allocator: Option<Arc<dyn Allocator>>,
+    temporary_bytes: usize,
 }
 
 thread_local! {
@@ -44,7 +45,7 @@ thread_local! {
 impl Context {
     /// A context on this back end that allocates from backfuse's pool.
     pub fn new(backend: Backend) -> Context {
-        Context { backend, allocator: None }
+        Context { backend, allocator: None, temporary_bytes: usize::MAX }
     }
 
     /// The innermost [`Context::scope`] for `device` on this thread, or else the device's default stream and pool.
@@ -76,6 +77,16 @@ impl Context {
     /// Takes outputs and scratch from `allocator`.
     pub fn with_allocator(self, allocator: Arc<dyn Allocator>) -> Context {
         Context { allocator: Some(allocator), ..self }
+    }
+
+    /// Has an op that is composed of several steps, as many on an NPU are, keep their temporaries within `bytes`.
+    pub fn with_temporary_bytes(self, bytes: usize) -> Context {
+        Context { temporary_bytes: bytes, ..self }
+    }
+
+    /// What [`Context::with_temporary_bytes`] set.
+    pub fn temporary_bytes(&self) -> usize {
+        self.temporary_bytes
     }
 
     /// Makes this the [`Context::current`] for its device while `body` runs.

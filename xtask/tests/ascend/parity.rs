@@ -99,7 +99,7 @@ fn a_header_that_disagrees_stops_the_run_before_any_case() {
     let home = home_without(&[], &[]);
     let (folder, header) = (
         home.path().join("include/aclnnop"),
-        "int aclnnSort(void *workspace, int size, void *executor, void *stream);",
+        "struct aclOpExecutor; int aclnnSort(void *workspace, int size, aclOpExecutor *executor, void *stream);",
     );
     fs::create_dir_all(&folder).and_then(|()| fs::write(folder.join("aclnn_sort.h"), header)).unwrap();
     let run = Run::new(home.path(), TWO_OPS, &[]);

@@ -1,4 +1,4 @@
-use backfuse_aclnn::{Block, Queue};
+use backfuse_aclnn::Queue;
 use backfuse_tensor::Result;
 
 use super::{PART, Pass};
@@ -11,7 +11,7 @@ pub(super) fn run(queue: Queue<'_>, pass: &Pass) -> Result<()> {
         let inputs = inputs.map(|input| input.reshape(&[1, count, 1]));
         return sum_chunks(inputs, PART, &sums, |[input, target]| (input - target).abs().sum(2));
     }
-    Block::cover(&[count], 1).iter().try_for_each(|block| {
+    queue.blocks(&[count], 1).iter().try_for_each(|block| {
         let difference = inputs[0].block(block) - inputs[1].block(block);
         let values = match queue.optional(pass.upstream.as_ref()) {
             Some(upstream) => {

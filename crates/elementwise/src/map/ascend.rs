@@ -1,7 +1,7 @@
 use std::f32::consts::LN_2;
 
 use backfuse_aclnn::{
-    Array, Block, Queue,
+    Array, Queue,
     operators::{Add, Mul, Sub},
 };
 use backfuse_tensor::{Result, Tensor};
@@ -10,7 +10,7 @@ use super::{Formula, Map, When};
 
 pub(super) fn run(queue: Queue<'_>, map: &Map<'_>, out: &Tensor) -> Result<()> {
     let operands = map.operands.map(|operand| queue.array(operand.unwrap_or(out)).broadcast_to(out.shape()));
-    Block::cover(out.shape(), 1).iter().try_for_each(|block| {
+    queue.blocks(out.shape(), 1).iter().try_for_each(|block| {
         let (out, [a, b]) =
             (queue.array(out).block(block), operands.each_ref().map(|operand| operand.block(block)));
         let (a, b) = (a.without_repeats(), b.without_repeats());

@@ -1,10 +1,10 @@
-use backfuse_aclnn::{Block, Queue};
+use backfuse_aclnn::Queue;
 use backfuse_tensor::{Result, Tensor};
 
 pub(super) fn run(queue: Queue<'_>, input: &Tensor, out: &Tensor) -> Result<()> {
     let bits = 8 * out.dtype().size();
     let end = 2f32.powi(bits as i32 - 1);
-    Block::cover(&[input.numel()], 1).iter().try_for_each(|block| {
+    queue.blocks(&[input.numel()], 1).iter().try_for_each(|block| {
         let values = queue.array(input).block(block).wide();
         let nearest = values.round();
         let is_bad = nearest.is_below(-end) | !nearest.is_below(end);

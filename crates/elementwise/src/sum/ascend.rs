@@ -1,4 +1,4 @@
-use backfuse_aclnn::{Array, Block, Queue};
+use backfuse_aclnn::{Array, Queue};
 use backfuse_tensor::{Result, Tensor};
 
 use super::Pass;
@@ -23,7 +23,7 @@ pub fn sum_chunks<'a, const N: usize>(
     let [outer, len, inner] = [0, 1, 2].map(|axis| inputs[0].shape()[axis]);
     let whole = len / chunk;
     for (first, parts, terms) in [(0, whole, chunk), (whole, len.div_ceil(chunk) - whole, len % chunk)] {
-        for block in Block::cover(&[outer, parts, inner], terms) {
+        for block in sums.queue().blocks(&[outer, parts, inner], terms) {
             let cut = |input: &Array<'a>| {
                 let chunks =
                     input.narrow(1, first * chunk, parts * terms).reshape(&[outer, parts, terms, inner]);

@@ -1,4 +1,4 @@
-use backfuse_aclnn::{Array, Block, Indices, Queue};
+use backfuse_aclnn::{Array, Indices, Queue};
 use backfuse_tensor::{DType, Result};
 
 use super::{Dispatch, Pass};
@@ -48,7 +48,7 @@ pub(super) fn spread(queue: Queue<'_>, pass: &Pass<'_>) -> Result<()> {
     let Some(weights) = queue.optional(pass.weights.as_ref()) else {
         return to.map_or(Ok(()), |to| to.assign_rows_of(&from, &sources));
     };
-    Block::cover(&[rows], width).iter().try_for_each(|block| {
+    queue.blocks(&[rows], width).iter().try_for_each(|block| {
         let (own, slots) = (from.rows(&sources.block(block)).wide(), slots.block(block));
         to.iter().try_for_each(|to| to.block(block).assign(&own * weights.flat().rows(&slots).column()))?;
         pass.dots.iter().try_for_each(|[others, dots]| {
@@ -64,7 +64,7 @@ pub(super) fn combine(queue: Queue<'_>, pass: &Pass<'_>) -> Result<()> {
     let (to, top_k) = (queue.array(pass.to.as_ref().expect("tokens are wanted")), pass.dispatch.top_k());
     let ([tokens, width], rows) = ([0, 1].map(|axis| to.shape()[axis]), pass.dispatch.sorted_rows(queue));
     let weights = queue.optional(pass.weights.as_ref()).map(|weights| weights.reshape(&[tokens, top_k, 1]));
-    Block::cover(&[tokens], top_k * width).iter().try_for_each(|block| {
+    queue.blocks(&[tokens], top_k * width).iter().try_for_each(|block| {
         let to = to.block(block);
         let terms = queue.array(&pass.from).rows(&rows.block(block)).reshape(&[to.shape()[0], top_k, width]);
         to.assign(

@@ -1,11 +1,11 @@
-use backfuse_aclnn::{Block, Queue};
+use backfuse_aclnn::Queue;
 use backfuse_tensor::Result;
 
 use super::Pass;
 
 pub(super) fn run(queue: Queue<'_>, pass: &Pass) -> Result<()> {
     let ([tokens, count], top_k) = ([0, 1].map(|axis| pass.logits.shape()[axis]), pass.options.top_k);
-    Block::cover(&[tokens], count).iter().try_for_each(|block| {
+    queue.blocks(&[tokens], count).iter().try_for_each(|block| {
         let part = |tensor, width| queue.array(tensor).reshape(&[tokens, width]).block(block);
         let (logits, experts) = (part(&pass.logits, count).wide(), part(&pass.experts, top_k));
         let chosen = match pass.upstream {

@@ -11,7 +11,7 @@ use crate::{Pass, both, options::Kind};
 
 pub(crate) fn forward(queue: Queue<'_>, pass: &Pass) -> Result<()> {
     let norm = pass.rows(queue);
-    pass.blocks().iter().try_for_each(|block| {
+    pass.blocks(queue).iter().try_for_each(|block| {
         let part = |tensor: &Option<Tensor>| queue.optional(tensor.as_ref()).map(|array| array.block(block));
         let (x, normed) =
             (queue.array(&pass.x).block(block), part(&pass.outputs[0]).expect("forward has one"));
@@ -30,7 +30,7 @@ pub(crate) fn forward(queue: Queue<'_>, pass: &Pass) -> Result<()> {
 
 /// Returns the wanted sums of the weight's and the bias's gradient, with a row for each block.
 pub(crate) fn backward(queue: Queue<'_>, pass: &Pass, sums: [bool; 2]) -> Result<[Option<Tensor>; 2]> {
-    let (norm, blocks) = (pass.rows(queue), pass.blocks());
+    let (norm, blocks) = (pass.rows(queue), pass.blocks(queue));
     let partials =
         both(sums, |wanted| wanted.then(|| queue.ctx.empty(&[blocks.len(), pass.x.shape()[1]], DType::F32)))?;
     for (index, block) in blocks.iter().enumerate() {
@@ -60,8 +60,8 @@ impl Pass {
         Rows::new(queue, self.formula, self.x.shape()[1], self.parameters.each_ref().map(Option::as_ref))
     }
 
-    fn blocks(&self) -> Vec<Block> {
-        Block::cover(&self.x.shape()[..1], self.x.shape()[1])
+    fn blocks(&self, queue: Queue<'_>) -> Vec<Block> {
+        queue.blocks(&self.x.shape()[..1], self.x.shape()[1])
     }
 
     /// What the gate multiplies.

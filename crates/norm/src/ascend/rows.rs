@@ -1,5 +1,7 @@
 //! A norm of each row of a matrix, by the vendor's operators where they can round as the formula does.
 
+use std::cell::OnceCell;
+
 use backfuse_aclnn::{
     Array, Queue,
     operators::{LayerNorm, LayerNormBackward, Mul, RmsNorm, RmsNormGrad},
@@ -17,9 +19,8 @@ pub struct Rows<'a> {
     formula: Formula,
     width: usize,
     weight: Option<Array<'a>>,
-    /// The offset plus the weight, and the bias, in f32.
-    gain: Array<'a>,
     bias: Option<Array<'a>>,
+    gain: OnceCell<Array<'a>>,
 }
 
 /// One number for each row, in f32.
@@ -36,40 +37,46 @@ impl<'a> Rows<'a> {
         width: usize,
         [weight, bias]: [Option<&Tensor>; 2],
     ) -> Rows<'a> {
-        let weight = queue.optional(weight);
-        let gain = match &weight {
-            Some(weight) if formula.offset == 0.0 => weight.wide(),
-            Some(weight) => weight + formula.offset,
-            None => queue.full(&[width], formula.offset, DType::F32),
-        };
-        Rows { queue, formula, width, weight, gain, bias: queue.optional(bias).map(|bias| bias.wide()) }
+        Rows {
+            queue,
+            formula,
+            width,
+            weight: queue.optional(weight),
+            bias: queue.optional(bias),
+            gain: OnceCell::new(),
+        }
     }
 
     /// Into a dense `out`, in f32 or the formula's dtype.
     pub fn forward(&self, x: &Array<'a>, out: &Array<'a>) -> Result<()> {
-        let Rows { queue, formula, gain, .. } = self;
+        let Rows { queue, formula, .. } = self;
         if !self.is_fused() {
             let (centred, factors) = self.centre(x);
-            let weighted = self.normalised(&centred, &factors) * gain;
+            let weighted = self.normalised(&centred, &factors) * self.gain();
             return out.assign(self.bias.iter().fold(weighted, |weighted, bias| weighted + bias));
         }
         if formula.kind == Kind::Layer {
             // The vendor documents f32 statistics only for an f32 input.
             return out.assign(
-                queue.produce(x.shape(), DType::F32, |y| self.run_vendors(&x.wide(), gain, y).map(drop)),
+                queue.produce(x.shape(), DType::F32, |y| {
+                    self.run_vendors(&x.wide(), self.gain(), y).map(drop)
+                }),
             );
         }
         if formula.casting != Casting::Llama || formula.dtype == DType::F32 {
-            return self.run_vendors(&x.cast(out.dtype()), gain, out).map(drop);
+            return self.run_vendors(&x.cast(out.dtype()), self.gain(), out).map(drop);
         }
         // The vendor rounds only after the weight, so it is given none.
         let ones = queue.full(&[self.width], 1.0, x.dtype());
+        if self.weight.is_none() && out.dtype() == x.dtype() {
+            return self.run_vendors(x, &ones, out).map(drop);
+        }
         let normalised = queue.produce(x.shape(), x.dtype(), |y| self.run_vendors(x, &ones, y).map(drop));
         match &self.weight {
             Some(weight) if formula.offset == 0.0 && [weight.dtype(), out.dtype()] == [x.dtype(); 2] => {
                 Mul::run(*queue, &normalised, weight, out)
             }
-            _ => out.assign(normalised * gain),
+            _ => out.assign(normalised * self.gain()),
         }
     }
 
@@ -82,7 +89,7 @@ impl<'a> Rows<'a> {
         of_sum: Option<&Array<'a>>,
         [grad_x, grad_weight]: [Option<Array<'a>>; 2],
     ) -> Result<()> {
-        let Rows { queue, formula, gain, .. } = self;
+        let Rows { queue, formula, .. } = self;
         let store = |grad: Array<'a>, out: &Array<'a>| {
             out.assign(of_sum.into_iter().fold(grad, |grad, more| grad + more))
         };
@@ -95,7 +102,7 @@ impl<'a> Rows<'a> {
                 sums.assign((&upstream * self.normalised(&centred, &factors)).sum(0).flat())
             })?;
             return grad_x.map_or(Ok(()), |out| {
-                let m = upstream * gain;
+                let m = upstream * self.gain();
                 let along_x = &factors * &factors * self.mean(&(&m * &centred));
                 let m = if formula.kind == Kind::Layer { &m - self.mean(&m) } else { m };
                 store(factors * (m - centred * along_x), &out)
@@ -107,21 +114,39 @@ impl<'a> Rows<'a> {
         let direct = grad_x.clone().filter(|out| out.dtype() == dtype);
         // This takes forward's result, which nobody wants, and then the gradient.
         let grad = direct.clone().unwrap_or_else(|| queue.empty(x.shape(), dtype));
-        let Statistics { means, factors } = self.run_vendors(&x, gain, &grad)?;
+        let Statistics { means, factors } = self.run_vendors(&x, self.gain(), &grad)?;
         if formula.kind == Kind::Layer {
             let (wanted, width) = ([grad_x.is_some(), grad_weight.is_some(), false], [self.width as i64]);
             let (to_x, to_weight) = (wanted[0].then_some(&grad), grad_weight.as_ref());
             LayerNormBackward::run(
-                *queue, &upstream, &x, &width, &means, &factors, gain, &wanted, to_x, to_weight,
+                *queue,
+                &upstream,
+                &x,
+                &width,
+                &means,
+                &factors,
+                self.gain(),
+                &wanted,
+                to_x,
+                to_weight,
             )?;
         } else {
             let sums = grad_weight.unwrap_or_else(|| queue.empty(&[self.width], DType::F32));
-            RmsNormGrad::run(*queue, &upstream, &x, &factors, gain, &grad, &sums)?;
+            RmsNormGrad::run(*queue, &upstream, &x, &factors, self.gain(), &grad, &sums)?;
         }
         match direct {
             Some(out) => of_sum.map_or(Ok(()), |more| out.add_assign(more)),
             None => grad_x.map_or(Ok(()), |out| store(grad, &out)),
         }
+    }
+
+    /// The offset plus the weight, in f32.
+    fn gain(&self) -> &Array<'a> {
+        self.gain.get_or_init(|| match &self.weight {
+            Some(weight) if self.formula.offset == 0.0 => weight.wide(),
+            Some(weight) => weight + self.formula.offset,
+            None => self.queue.full(&[self.width], self.formula.offset, DType::F32),
+        })
     }
 
     /// No operator rounds the factor.

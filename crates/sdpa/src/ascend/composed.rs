@@ -58,7 +58,7 @@ impl<'a> Attention<'a> {
     fn blocks(&self) -> Vec<Block> {
         let (axes, keys, size) = (self.query_axes(), self.problem.keys, self.problem.size);
         // With few queries, the keys in f32 are larger than the scores.
-        Block::cover(&axes, keys.max(size) * size.div_ceil(axes[2] * axes[3]))
+        self.inputs[0].queue().blocks(&axes, keys.max(size) * size.div_ceil(axes[2] * axes[3]))
     }
 
     fn queries(&self, heads: &Array<'a>, block: &Block) -> Array<'a> {

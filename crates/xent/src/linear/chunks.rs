@@ -127,6 +127,11 @@ impl Plan {
         })
     }
 
+    /// `ctx`, for the ops that work on a chunk.
+    pub fn context(&self, ctx: &Context) -> Context {
+        ctx.clone().with_temporary_bytes(self.workspace)
+    }
+
     pub fn chunks(&self) -> usize {
         self.computed.div_ceil(self.height)
     }

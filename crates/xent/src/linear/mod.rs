@@ -182,6 +182,7 @@ fn run(
         chunking,
         differentiates && needs[1] && dtype != DType::F32,
     )?;
+    let ctx = &plan.context(ctx);
     let (layer, results) =
         (layer(ctx, &plan, given.map(|input| input.cloned()))?, criterion.empty_results(ctx)?);
     let mut gradients = (differentiates && plan.chunks() > 1)
@@ -278,6 +279,7 @@ pub fn backward(
     }
     let [by_loss, by_entropy] =
         upstream.map(|upstream| upstream.map(|upstream| cast(ctx, upstream, DType::F32)).transpose());
+    let ctx = &plan.context(ctx);
     let (upstream, stored) = ([by_loss?, by_entropy?], saved.stored.lock().take());
 
     let (buffer, has_logits, has_gradient) = match stored {

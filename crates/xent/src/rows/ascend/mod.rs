@@ -1,33 +1,63 @@
-//! A pass, a block of rows at a time. What belongs to a token is a column with a row for each.
+//! A pass, a block of rows at a time.
 
+mod conclusion;
+mod formula;
+mod probabilities;
 mod scan;
 mod summary;
 
 use backfuse_aclnn::{Array, Block, Indices, Operand, Queue};
-use backfuse_tensor::{DType, Result, Scalar, Tensor};
+use backfuse_tensor::{DType, Result, Tensor};
 
 use self::{
-    scan::{Scan, Target},
-    summary::Formula,
+    formula::{Factors, Formula, Outcome},
+    summary::Summary,
 };
 use super::{Pass, Tokens};
 use crate::{criterion::Results, tokens::ascend::Targets};
 
-/// What the f32 temporaries take, for the plain loss and with every option.
-const FEWEST_BYTES_PER_LOGIT: usize = 16;
+/// What the temporaries take with every option. The plain loss needs no more than any composed op.
 pub const MOST_BYTES_PER_LOGIT: usize = 40;
 
 /// The vendor's loss keeps scratch for each row on the chip, and does not check that it fits.
 const MOST_ROWS: usize = 200_000;
 
 pub fn run(queue: Queue<'_>, pass: &Pass<'_>, labels: &Tensor, summaries: Option<&Tensor>) -> Result<()> {
-    let (job, [rows, classes]) =
-        (Job::new(queue, pass, labels)?, [0, 1].map(|axis| pass.logits.shape()[axis]));
-    let is_plain =
-        !job.formula.has_shares() && !job.formula.has_entropy() && pass.criterion.options.softcap.is_none();
-    let room = pass.workspace / if is_plain { FEWEST_BYTES_PER_LOGIT } else { MOST_BYTES_PER_LOGIT };
-    let blocks = Block::cover_within(&[rows], classes, room.min(MOST_ROWS * classes));
-    blocks.iter().try_for_each(|block| job.run(block, summaries))
+    let (criterion, rows, labels) = (pass.criterion, Rows::new(queue, pass), queue.array(labels));
+    let (options, [count, classes]) = (&criterion.options, [0, 1].map(|axis| pass.logits.shape()[axis]));
+    let soft = labels.dtype().is_float().then(|| rows.read(&labels));
+    let targets = soft
+        .is_none()
+        .then(|| Targets::new(&rows.read(&labels.flat()), criterion.classes.all, options.ignore_index));
+    targets.iter().try_for_each(|targets| targets.report(criterion.op, |row| rows.token(row)))?;
+    let formula = Formula::new(queue, pass, (targets.as_ref(), soft), summaries.is_some());
+
+    let is_plain = !formula.has_shares() && criterion.temperature.is_none() && options.softcap.is_none();
+    let room = if is_plain { usize::MAX } else { pass.workspace / MOST_BYTES_PER_LOGIT };
+    let blocks = queue.blocks_within(&[count], classes, room.min(MOST_ROWS * classes));
+    let part = |tensor, block| queue.array(tensor).block(block);
+    if let Some(out) = summaries {
+        let summarise = |block| scan::summarise(&formula.block(block), &part(pass.logits, block));
+        return blocks.iter().try_for_each(|block| summarise(block).store(&part(out, block)));
+    }
+    let upstream = pass.upstream.map(|upstream| {
+        queue
+            .optional(upstream)
+            .map(|values| if values.numel() > 1 { rows.read(&values.flat()) } else { values }.column())
+    });
+    let factors = Factors::new(&formula, targets.as_ref(), upstream);
+    blocks.iter().try_for_each(|block| {
+        let (formula, factors, logits) =
+            (formula.block(block), factors.block(block), part(pass.logits, block));
+        let merge =
+            |all| Summary::merge(&formula, &queue.array(all).narrow(1, block.0[0].start, block.0[0].len()));
+        let outcome = match options.use_softmax {
+            true => scan::outcome(&formula, &factors, &logits, pass.gathered.map(merge)),
+            false => probabilities::outcome(&formula, &factors, &logits),
+        };
+        let upstream = factors.upstream[0].as_ref().filter(|_| criterion.temperature.is_none());
+        Writer { queue, pass, rows: &rows, targets: targets.as_ref(), block }.write(outcome, upstream)
+    })
 }
 
 pub fn write_ignored(queue: Queue<'_>, pass: &Pass<'_>) -> Result<()> {
@@ -87,76 +117,29 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// What all the blocks share.
-struct Job<'a> {
+/// Puts a block's outcome where the pass wants it.
+struct Writer<'b, 'a> {
     queue: Queue<'a>,
-    pass: &'a Pass<'a>,
-    rows: Rows<'a>,
-    formula: Formula<'a>,
-    /// One or the other.
-    hard: Option<(Targets<'a>, Target<'a>)>,
-    soft: Option<Array<'a>>,
-    upstream: [Option<Array<'a>>; 2],
+    pass: &'b Pass<'b>,
+    rows: &'b Rows<'a>,
+    targets: Option<&'b Targets<'a>>,
+    block: &'b Block,
 }
 
-impl<'a> Job<'a> {
-    fn new(queue: Queue<'a>, pass: &'a Pass<'a>, labels: &Tensor) -> Result<Job<'a>> {
-        let (criterion, rows, labels) = (pass.criterion, Rows::new(queue, pass), queue.array(labels));
-        let is_soft = labels.dtype().is_float();
-        let targets = (!is_soft).then(|| {
-            Targets::new(&rows.read(&labels.flat()), criterion.classes.all, criterion.options.ignore_index)
-        });
-        targets.iter().try_for_each(|targets| targets.report(criterion.op, |row| rows.token(row)))?;
-        let invert = |divisor: &Scalar| {
-            let divisor = queue.scalar(divisor).reshape(&[1, 1]);
-            divisor.equals(0.0).choose(0.0, divisor.recip())
-        };
-        let (scale, z_scale) = (invert(&criterion.divisors[0]), criterion.options.lse_square_scale);
-        let formula = Formula {
-            criterion,
-            is_soft,
-            scale: targets.iter().fold(scale, |scale, targets| targets.is_bad.choose(f32::NAN, scale)),
-            z_scale: (z_scale > 0.0).then(|| invert(&criterion.divisors[1]) * z_scale),
-            weights: queue.optional(criterion.options.weight.as_ref()),
-        };
-        let by_token =
-            |values: Array<'a>| if values.numel() == 1 { values } else { rows.read(&values.flat()) }.column();
-        Ok(Job {
-            queue,
-            pass,
-            hard: targets.map(|targets| {
-                let target = Target::new(&formula, &targets.classes);
-                (targets, target)
-            }),
-            soft: is_soft.then(|| rows.read(&labels)),
-            upstream: pass.upstream.map(|upstream| queue.optional(upstream).map(by_token)),
-            formula,
-            rows,
-        })
-    }
-
-    fn run(&self, block: &Block, summaries: Option<&Tensor>) -> Result<()> {
-        let (queue, pass, formula) = (self.queue, self.pass, &self.formula.block(block));
-        let part = |tensor| queue.array(tensor).block(block);
-        let gathered = pass
-            .gathered
-            .map(|all| formula.merge(&queue.array(all).narrow(1, block.0[0].start, block.0[0].len())));
-        let target = self.hard.as_ref().map(|(_, target)| target.block(block));
-        let soft = self.soft.as_ref().map(|soft| soft.block(block));
-        let (scan, row) = Scan::new(formula, &part(pass.logits), (target, soft), gathered);
-        if let Some(summaries) = summaries {
-            return row.store(&part(summaries));
-        }
-        let conclusion = formula.conclude(row, scan.label());
-        let is_ignored = self.hard.as_ref().map(|(targets, _)| targets.is_ignored.block(block));
+impl<'a> Writer<'_, 'a> {
+    /// `upstream` multiplies the rounded gradient.
+    fn write(&self, outcome: Outcome<'a>, upstream: Option<&Array<'a>>) -> Result<()> {
+        let Writer { queue, pass, block, .. } = *self;
+        let is_ignored = self.targets.map(|targets| targets.is_ignored.block(block));
         if let Some(results) = pass.results {
-            let best = conclusion.best();
-            let hits = results.hits.as_ref().and(best.as_ref().zip(self.hard.as_ref()));
-            let hits = hits.map(|(best, (targets, _))| {
-                best.equals(targets.classes.block(block).values()).cast(DType::F32)
-            });
-            let z_losses = results.z_losses.as_ref().map(|_| conclusion.z_loss_or_zero());
-            let values = [Some(conclusion.loss()), z_losses, conclusion.entropy(), hits, best];
+            // A row of NaN predicts class 0.
+            let best = outcome.best.map(|best| best.within(pass.criterion.classes.all).0.values().clone());
+            let hits = results.hits.as_ref().and(best.as_ref().zip(self.targets));
+            let hits = hits
+                .map(|(best, targets)| best.equals(targets.classes.block(block).values()).cast(DType::F32));
+            let zeros = || queue.full(&[block.0[0].len(), 1], 0.0, DType::F32);
+            let z_loss = results.z_losses.as_ref().map(|_| outcome.z_loss.unwrap_or_else(zeros));
+            let values = [outcome.loss, z_loss, outcome.entropy, hits, best];
             for ((out, blank), values) in outputs(results).zip(values.into_iter().flatten()) {
                 let values = is_ignored
                     .iter()
@@ -164,16 +147,14 @@ impl<'a> Job<'a> {
                 self.rows.write(block, out, &values)?;
             }
         }
-        pass.softmax.iter().try_for_each(|out| part(out).assign(scan.softmax(&conclusion)))?;
+        let part = |tensor| queue.array(tensor).block(block);
+        pass.softmax
+            .into_iter()
+            .zip(outcome.softmax)
+            .try_for_each(|(out, softmax)| part(out).assign(softmax))?;
 
-        let Some(out) = pass.gradient.map(part) else { return Ok(()) };
-        let [by_loss, by_entropy] =
-            self.upstream.each_ref().map(|values| values.as_ref().map(|values| values.block(block)));
-        // With an entropy there are two upstream values, so neither can be applied last.
-        let (folded, last) =
-            if formula.has_entropy() { (Some([by_loss, by_entropy]), None) } else { (None, by_loss) };
-        let gradient = scan.gradient(&conclusion.slopes(folded));
-        out.assign(match last {
+        let Some((out, gradient)) = pass.gradient.map(part).zip(outcome.gradient) else { return Ok(()) };
+        out.assign(match upstream {
             // f16 is rounded only after the upstream value, which may carry a loss scale.
             Some(upstream) if out.dtype() == DType::F16 => gradient * upstream,
             Some(upstream) => gradient.rounded(out.dtype()) * upstream,

@@ -4,59 +4,44 @@
 //! swallows the loss of a confident row and the whole sum of large logits. That error is common to a row, so
 //! summing again removes it. Its gradient would keep the error, and knows neither smoothing nor z-loss.
 
-use backfuse_aclnn::{Array, Block, Indices, operators::CrossEntropyLoss};
+use backfuse_aclnn::{Array, Indices, operators::CrossEntropyLoss};
 use backfuse_tensor::DType;
 
-use super::summary::{Conclusion, Formula, Slopes, Summary};
+use super::{
+    conclusion::Conclusion,
+    formula::{Factors, Formula, Outcome, unless_zero},
+    summary::Summary,
+};
 
-/// Each row's target.
-pub struct Target<'a> {
-    /// Among this rank's classes, and 0 if it is elsewhere.
-    class: Indices<'a>,
-    is_elsewhere: Option<Array<'a>>,
-    /// Its class's weight times the part of the label that it has.
-    label: Array<'a>,
+/// This rank's part of the rows' summaries.
+pub fn summarise<'a>(formula: &Formula<'a>, logits: &Array<'a>) -> Summary<'a> {
+    Scan::new(formula, logits, None).1
 }
 
-impl<'a> Target<'a> {
-    pub fn new(formula: &Formula<'a>, classes: &Indices<'a>) -> Target<'a> {
-        let (split, part) = (&formula.criterion.classes, formula.given() + formula.criterion.even_share());
-        let own = split.group.as_ref().map(|_| (classes.values() - split.own.start).within(split.own.len()));
-        let (class, is_elsewhere) = own.unzip();
-        let label = match &formula.weights {
-            Some(weights) => weights.rows(classes) * part,
-            None => classes.values().queue().constant(part, DType::F32),
-        };
-        Target { class: class.unwrap_or_else(|| classes.clone()), is_elsewhere, label: label.column() }
-    }
-
-    pub fn block(&self, block: &Block) -> Target<'a> {
-        let is_elsewhere = self.is_elsewhere.as_ref().map(|flags| flags.block(block));
-        Target { class: self.class.block(block), is_elsewhere, label: self.label.block(block) }
-    }
-
-    /// 0 where it is elsewhere.
-    fn read(&self, matrix: &Array<'a>) -> Array<'a> {
-        self.is_elsewhere
-            .iter()
-            .fold(matrix.columns(&self.class), |own, elsewhere| elsewhere.choose(0.0, own))
-    }
-
-    /// `matrix`, which nothing else may share, with `values` at the targets.
-    fn replace(&self, matrix: Array<'a>, values: Array<'a>) -> Array<'a> {
-        let keep = |values, elsewhere: &Array<'a>| elsewhere.choose(matrix.columns(&self.class), values);
-        let outcome = matrix.put_columns(&self.class, &self.is_elsewhere.iter().fold(values, keep));
-        matrix.failed_if(outcome)
-    }
+/// `whole` is the rows' summary, if the ranks have merged theirs.
+pub fn outcome<'a>(
+    formula: &Formula<'a>,
+    factors: &Factors<'a>,
+    logits: &Array<'a>,
+    whole: Option<Summary<'a>>,
+) -> Outcome<'a> {
+    let (scan, row) = match whole {
+        Some(whole) if !formula.wants_gradient && !formula.wants_softmax => {
+            return Conclusion::new(formula, factors, whole).results();
+        }
+        whole => Scan::new(formula, logits, whole),
+    };
+    let conclusion = Conclusion::new(formula, factors, row);
+    let softmax = || formula.with_target(&scan.terms / &conclusion.total, conclusion.target_probability());
+    let softmax = formula.wants_softmax.then(softmax);
+    let gradient = formula.wants_gradient.then(|| scan.gradient(formula, &conclusion));
+    Outcome { softmax, gradient, ..conclusion.results() }
 }
 
-/// What the softmax and the gradient need of each logit. [`super::super::summary`] explains the words.
-pub struct Scan<'a> {
-    target: Option<Target<'a>>,
-    /// `exp(-gap)` with 0 at the target, or else the input if that is probabilities.
+/// What the softmax and the gradient need of each logit. [`crate::rows::summary`] explains the words.
+struct Scan<'a> {
+    /// `exp(-gap)`, with 0 at the target.
     terms: Array<'a>,
-    use_softmax: bool,
-    /// With 0 at the target.
     shares: Option<Array<'a>>,
     /// Finite. For the entropy.
     gaps: Option<Array<'a>>,
@@ -64,104 +49,62 @@ pub struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    /// Also returns the rows' summary, which is `whole` if the ranks have merged theirs.
-    pub fn new(
-        formula: &Formula<'a>,
-        logits: &Array<'a>,
-        (target, soft): (Option<Target<'a>>, Option<Array<'a>>),
-        whole: Option<Summary<'a>>,
-    ) -> (Scan<'a>, Summary<'a>) {
-        let (queue, criterion, use_softmax) =
-            (logits.queue(), formula.criterion, formula.criterion.options.use_softmax);
-        let (mut logits, mut cap_slopes) = (logits.wide(), None);
+    fn new(formula: &Formula<'a>, logits: &Array<'a>, whole: Option<Summary<'a>>) -> (Scan<'a>, Summary<'a>) {
+        let (criterion, mut logits, mut cap_slopes) = (formula.criterion, logits.wide(), None);
         if let Some(cap) = criterion.options.softcap {
             let tanh = (logits / cap).tanh();
-            (logits, cap_slopes) = (&tanh * cap, Some(-(&tanh * &tanh) + 1.0));
+            (logits, cap_slopes) = (&tanh * cap, formula.wants_gradient.then(|| -(&tanh * &tanh) + 1.0));
         }
-        let clear = |matrix| match &target {
-            Some(target) => target.replace(matrix, queue.constant(0.0, DType::F32)),
-            None => matrix,
-        };
-        let shares = formula.shares(soft).map(|shares| match target {
-            Some(_) => clear(shares.broadcast_to(logits.shape()).copy()),
-            None => shares,
-        });
-
-        let needs_true_max =
-            formula.z_scale.is_some() || criterion.predicts() || criterion.classes.group.is_some();
-        let is_fused =
-            use_softmax && !needs_true_max && !formula.has_entropy() && CrossEntropyLoss::is_usable();
-        let fused_target = target.as_ref().filter(|_| is_fused);
+        // The choice is the same for every pass, so that a gradient that is computed again has the same bits.
+        let needs_true_max = criterion.options.lse_square_scale > 0.0
+            || criterion.temperature.is_some()
+            || criterion.predicts()
+            || criterion.classes.group.is_some();
+        let fused_target =
+            formula.target.as_ref().filter(|_| !needs_true_max && CrossEntropyLoss::is_usable());
         let max = match (&whole, fused_target) {
             (Some(whole), _) => whole.max.clone(),
             (None, Some(target)) => {
                 logits = log_softmax(&logits, &target.class);
-                queue.constant(0.0, DType::F32)
+                formula.queue.constant(0.0, DType::F32)
             }
             (None, None) => logits.largest(1).max(f32::MIN),
         };
-        let own = whole.is_none().then(|| {
-            let best =
-                criterion.predicts().then(|| logits.equals(&max).first_true() + criterion.classes.own.start);
-            (target.as_ref().map(|target| target.read(&logits)), best)
+        let is_own = whole.is_none();
+        let target = is_own.then(|| formula.at_target(&logits)).flatten();
+        let best = (is_own && formula.predicts()).then(|| formula.first_at(&logits, &max));
+
+        let shifted = if fused_target.is_some() { logits } else { logits - &max };
+        let terms = formula.without_target((&shifted * criterion.sharpness()).exp());
+        let is_used = is_own || formula.wants_gradient;
+        let shares = is_used.then(|| formula.shares(terms.shape())).flatten();
+        let gaps = (is_used && formula.wants_entropy).then(|| (-&shifted).min(f32::MAX));
+        let shared_gaps = |shares: &Array<'a>| -unless_zero(shares, shares * &shifted).sum(1);
+        let row = whole.unwrap_or_else(|| Summary {
+            max,
+            others: terms.sum(1),
+            shares: shares.as_ref().map(|shares| shares.sum(1)),
+            shared_gaps: shares.as_ref().filter(|_| formula.wants_results).map(shared_gaps),
+            likely_gaps: gaps.as_ref().map(|gaps| (&terms * gaps).sum(1)),
+            target,
+            best,
         });
-        let (shifted, terms) = match use_softmax {
-            true => {
-                let shifted = if fused_target.is_some() { logits } else { logits - &max };
-                (shifted.clone(), clear((shifted * criterion.sharpness()).exp()))
-            }
-            false => (logits.ln(), logits),
-        };
-        let gaps = formula.has_entropy().then(|| (-&shifted).min(f32::MAX));
-        let summary = whole.or_else(|| {
-            let (target, best) = own?;
-            Some(Summary {
-                max,
-                others: terms.sum(1),
-                shares: shares
-                    .as_ref()
-                    .map(|shares| [shares.sum(1), -unless_zero(shares, shares * &shifted).sum(1)]),
-                likely_gaps: gaps.as_ref().map(|gaps| (&terms * gaps).sum(1)),
-                target,
-                best,
-            })
-        });
-        (Scan { target, terms, use_softmax, shares, gaps, cap_slopes }, summary.expect("one or the other"))
+        (Scan { terms, shares, gaps, cap_slopes }, row)
     }
 
-    pub fn label(&self) -> Option<Array<'a>> {
-        self.target.as_ref().map(|target| target.label.clone())
+    fn gradient(self, formula: &Formula<'a>, conclusion: &Conclusion<'_, 'a>) -> Array<'a> {
+        let (Scan { terms, shares, gaps, cap_slopes }, slopes) = (self, conclusion.slopes());
+        let by_terms = terms
+            * gaps
+                .into_iter()
+                .zip(slopes.term_gap)
+                .fold(slopes.term, |term, (gaps, slope)| term + gaps * slope);
+        let gradient =
+            shares.into_iter().fold(by_terms, |by_terms, shares| by_terms - shares * &slopes.share);
+        cap_slopes
+            .into_iter()
+            .fold(formula.with_target(gradient, slopes.target), |gradient, slopes| gradient * slopes)
     }
-
-    pub fn softmax(&self, conclusion: &Conclusion<'a>) -> Array<'a> {
-        self.with_target(&self.terms / &conclusion.total, conclusion.target_probability())
-    }
-
-    pub fn gradient(self, slopes: &Slopes<'a>) -> Array<'a> {
-        let (terms, shares) = (&self.terms, self.shares.as_ref());
-        let gradient = match (self.use_softmax, shares) {
-            (true, _) => {
-                let by_gaps = self.gaps.iter().zip(&slopes.term_gap);
-                let by_terms =
-                    terms * by_gaps.fold(slopes.term.clone(), |term, (gaps, slope)| term + gaps * slope);
-                shares.into_iter().fold(by_terms, |by_terms, shares| by_terms - shares * &slopes.share)
-            }
-            (false, Some(shares)) => unless_zero(shares, shares / terms) * -&slopes.share,
-            (false, None) => terms.queue().full(terms.shape(), 0.0, DType::F32),
-        };
-        self.cap_slopes
-            .iter()
-            .fold(self.with_target(gradient, slopes.target.clone()), |gradient, slopes| gradient * slopes)
-    }
-
-    fn with_target(&self, matrix: Array<'a>, values: Option<Array<'a>>) -> Array<'a> {
-        self.target.iter().zip(values).fold(matrix, |matrix, (target, values)| target.replace(matrix, values))
-    }
-}
-
-/// A class without a share adds nothing, even if it is impossible.
-pub fn unless_zero<'a>(shares: &Array<'a>, values: Array<'a>) -> Array<'a> {
-    shares.equals(0.0).choose(0.0, values)
 }
 
 /// In f32, since the vendor's results have their input's dtype.
