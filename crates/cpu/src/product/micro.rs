@@ -65,6 +65,7 @@ impl Packing {
 }
 
 /// A product whose sizes `multiply` has checked.
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86 packs pairs"))]
 struct Checked<'a>(Product<'a>, Packing);
 
 impl Kernel for Checked<'_> {

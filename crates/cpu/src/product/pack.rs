@@ -1,12 +1,12 @@
 //! Turning rows of any float dtype into words.
 
 use backfuse_core::DType;
-use macerator::{Simd, Vector};
+use macerator::Simd;
 
 use super::Packing;
 use crate::{
     FloatsMut, Matrix,
-    simd::{self, Block, Kernel, Stores, Vectors, Wide, register_bytes},
+    simd::{self, Block, Kernel, Stores, Vectors, Wide},
 };
 
 impl Packing {
@@ -38,7 +38,7 @@ impl Packing {
         [even, odd]: [Wide<S>; 2],
     ) {
         #[cfg(target_arch = "x86_64")]
-        if const { register_bytes::<S>() == 64 } && self.pairs {
+        if const { simd::register_bytes::<S>() == 64 } && self.pairs {
             let low = vectors.narrow(Wide([even.0[0], odd.0[0]]), DType::Bf16);
             let high = vectors.narrow(Wide([even.0[1], odd.0[1]]), DType::Bf16);
             let pairs = Wide([simd::x86::interleave_halves(low), simd::x86::interleave_halves(high)]);
@@ -149,7 +149,9 @@ fn transpose_square<S: Simd>(
     rows: usize,
 ) {
     #[cfg(target_arch = "x86_64")]
-    if const { register_bytes::<S>() == 64 } {
+    if const { simd::register_bytes::<S>() == 64 } {
+        use macerator::Vector;
+
         let mut square: [Vector<S, f32>; 16] = bytemuck::Zeroable::zeroed();
         for row in 0..16 {
             if row < rows {

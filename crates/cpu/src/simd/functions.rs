@@ -4,7 +4,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 use macerator::{Scalar, Simd, Vector};
 
-use super::{Wide, register_bytes};
+use super::Wide;
 
 impl<S: Simd> Wide<S> {
     /// 2 to the power of each lane, within two units in the last place. Keeps NaN, and takes -∞ to 0.
@@ -92,7 +92,7 @@ fn split<S: Simd>(x: Vector<S, f32>) -> (Vector<S, f32>, Vector<S, f32>) {
 #[inline(always)]
 fn exp2<S: Simd>(power: Vector<S, f32>) -> Vector<S, f32> {
     #[cfg(target_arch = "x86_64")]
-    if const { register_bytes::<S>() == 64 } {
+    if const { super::register_bytes::<S>() == 64 } {
         let fraction = super::x86::fraction(power);
         return super::x86::times_power_of_two(exp2_near_zero(fraction), power - fraction);
     }

@@ -36,6 +36,7 @@ pub trait TypedKernel {
 /// Proof that the instruction set `S` is present, and the way to loads and stores.
 pub struct Vectors<S: Simd> {
     /// Whether AVX-512's bf16 instructions may be used.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86 has them"))]
     native_bf16: bool,
     streaming: bool,
     set: PhantomData<S>,
