@@ -29,7 +29,12 @@ impl Stores {
     /// The quicker way to write an output of `bytes`.
     #[inline]
     pub fn for_output(bytes: usize) -> Stores {
-        if bytes >= SMALLEST_STREAMED { Stores::Streaming } else { Stores::Cached }
+        // Only x86 streams here. Elsewhere, kernels would align and stage their rows for nothing.
+        if cfg!(target_arch = "x86_64") && bytes >= SMALLEST_STREAMED {
+            Stores::Streaming
+        } else {
+            Stores::Cached
+        }
     }
 }
 
