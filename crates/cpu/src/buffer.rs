@@ -16,9 +16,6 @@ use once_cell::sync::Lazy;
 /// Up to this, as for a loss or a step count, the bytes lie in the buffer itself and count as no memory.
 const LARGEST_INLINE: usize = 32;
 
-/// Below this, the system allocator is quicker than the pool's lock.
-const SMALLEST_POOLED: usize = 4096;
-
 static POOL: Lazy<Pool<MmapRaw>> = Lazy::new(Pool::default);
 
 /// Initialised memory of unspecified content, aligned for any dtype.
@@ -49,7 +46,8 @@ impl Buffer {
     }
 
     fn allocate(bytes: usize) -> Option<Buffer> {
-        let buffer = Buffer(if bytes < SMALLEST_POOLED {
+        let is_small = bytes < smallest_pooled();
+        let buffer = Buffer(if is_small {
             let layout = Layout::from_size_align(bytes, 16).ok()?;
             // SAFETY: the layout's size is not zero.
             let start = NonNull::new(unsafe { alloc::alloc(layout) })?;
@@ -58,7 +56,7 @@ impl Buffer {
         } else {
             Place::Pages(Some(POOL.take(0, bytes, map_pages)?.0))
         });
-        if bytes < SMALLEST_POOLED || Mode::current() == Mode::Poison {
+        if is_small || Mode::current() == Mode::Poison {
             // SAFETY: the block is ours and holds `bytes`. This also initialises a block from the heap.
             unsafe { buffer.as_ptr().write_bytes(Mode::POISON, bytes) };
         }
@@ -106,6 +104,20 @@ pub fn reset_peak() {
 /// Returns the pool's idle blocks to the system.
 pub fn release_idle() {
     POOL.trim(0);
+}
+
+/// One page. Below 4 KiB the system allocator is quicker than the pool's lock. Where pages are 64 KiB, as
+/// on many Arm servers, mapping less than one would take up to 16 times the memory.
+#[inline]
+fn smallest_pooled() -> usize {
+    #[cfg(all(target_os = "linux", target_arch = "aarch64"))]
+    {
+        // SAFETY: the call only reads a value that the kernel gave the process.
+        static PAGE: Lazy<usize> = Lazy::new(|| unsafe { libc::getauxval(libc::AT_PAGESZ) } as usize);
+        *PAGE
+    }
+    #[cfg(not(all(target_os = "linux", target_arch = "aarch64")))]
+    4096
 }
 
 fn map_pages(bytes: usize) -> Option<MmapRaw> {
