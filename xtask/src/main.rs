@@ -1,5 +1,6 @@
 //! `cargo xtask`: the project's checks, benchmarks and bundles.
 
+mod arm;
 mod bench;
 mod bundle;
 mod headers;
@@ -24,6 +25,8 @@ enum Task {
     Bench(bench::Options),
     /// Run what CI runs, installing what that needs under target/
     Test(test::Options),
+    /// Cross-compile for aarch64 with the oldest supported Rust, and check parity on NEON under qemu
+    TestArm,
     /// Put the programs, the tests and the peer scripts in one folder, for a host without Rust
     Bundle(bundle::Options),
     /// Compile every CUDA kernel with NVRTC, which needs no card
@@ -41,6 +44,7 @@ fn main() -> Result<()> {
         Task::RunParity(options) => parity::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Test(options) => test::run_all(&options),
+        Task::TestArm => arm::run(),
         Task::Bundle(options) => bundle::write(&options),
         Task::CompileKernels => kernels::compile_all(),
         Task::CheckHeaders(options) => headers::run_check(&options),

@@ -2,9 +2,9 @@
 
 use std::{env, process::Command};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::tools::{cargo, output, python_environment, root, run};
+use crate::tools::{cargo, install_debian_packages, output, python_environment, root, run};
 
 /// NVRTC is the oldest of CUDA 13, so that kernels use nothing newer.
 const TOOLS: [&str; 3] = ["ruff==0.17.8", "mypy==2.5.0", "nvidia-cuda-nvrtc==13.0.88"];
@@ -21,7 +21,7 @@ const CANDLE_PEER: [&str; 2] = ["--manifest-path", "xtask/peers/candle/Cargo.tom
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Add the slow suites: the cases past 2^31 elements, more random cases, and the candle peer's lints
+    /// Add the slow suites: the cases past 2^31 elements, more random cases, aarch64, and the candle peer's lints
     #[arg(long)]
     full: bool,
 }
@@ -34,7 +34,7 @@ pub fn run_all(options: &Options) -> Result<()> {
     tool("ruff", &["format", "--check", "--no-cache"])?;
     tool("ruff", &["check", "--no-cache"])?;
     tool("mypy", &[])?;
-    install_mpi()?;
+    install_debian_packages("the tests need MPI", &DEBIAN_PACKAGES)?;
     run(cargo(&["clippy", "--all-targets"]).args(EVERYTHING).args(["--", "--deny", "warnings"]))?;
 
     let script = "import sysconfig; print(sysconfig.get_path('purelib') + '/nvidia/cu13/lib')";
@@ -66,22 +66,7 @@ pub fn run_all(options: &Options) -> Result<()> {
         run(cargo(&["clippy", "--locked", "--target-dir", "target/candle"])
             .args(CANDLE_PEER)
             .args(["--", "--deny", "warnings"]))?;
-    }
-    Ok(())
-}
-
-/// These cannot live under `target/`. Where there is no `dpkg`, they are left to the user.
-fn install_mpi() -> Result<()> {
-    let query = Command::new("dpkg").arg("--status").args(DEBIAN_PACKAGES).output();
-    if query.is_ok_and(|query| !query.status.success()) {
-        let apt =
-            |args: &[&str]| run(Command::new("apt-get").args(args).env("DEBIAN_FRONTEND", "noninteractive"));
-        let installed = apt(&["update", "-qq"]).and_then(|()| {
-            apt(&[&["install", "-qq", "--no-install-recommends"], &DEBIAN_PACKAGES[..]].concat())
-        });
-        installed.with_context(|| {
-            format!("the tests need MPI: run `sudo apt-get install {}`", DEBIAN_PACKAGES.join(" "))
-        })?;
+        crate::arm::run()?;
     }
     Ok(())
 }

@@ -53,3 +53,16 @@ pub fn python_environment(name: &str, packages: &[&str]) -> Result<PathBuf> {
     run(Command::new(folder.join("bin/pip")).args(["install", "--quiet", "--no-compile"]).args(packages))?;
     Ok(folder.join("bin"))
 }
+
+/// Installs what cannot live under `target/`. Where there is no `dpkg`, it is left to the user.
+pub fn install_debian_packages(reason: &str, packages: &[&str]) -> Result<()> {
+    let query = Command::new("dpkg").arg("--status").args(packages).output();
+    if query.is_ok_and(|query| !query.status.success()) {
+        let apt =
+            |args: &[&str]| run(Command::new("apt-get").args(args).env("DEBIAN_FRONTEND", "noninteractive"));
+        apt(&["update", "-qq"])
+            .and_then(|()| apt(&[&["install", "-qq", "--no-install-recommends"], packages].concat()))
+            .with_context(|| format!("{reason}: run `sudo apt-get install {}`", packages.join(" ")))?;
+    }
+    Ok(())
+}
