@@ -143,6 +143,7 @@ impl Kernel for Transpose<'_> {
 
 /// 16 × 16 words, of which the first `rows` rows are real.
 #[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(clippy::extra_unused_type_parameters, reason = "for AVX-512"))]
 fn transpose_square<S: Simd>(
     (from, from_pitch): (&[f32], usize),
     (to, to_pitch): (&mut [f32], usize),
