@@ -25,6 +25,9 @@ pub struct Comparison {
     pub got: Vec<f64>,
     /// What it should have given.
     pub expected: Vec<Real>,
+    /// The same with a vendor's further roundings, if there are any. They widen each element's bound, but not
+    /// that of the scale.
+    pub allowed: Option<Vec<Real>>,
 }
 
 /// The element, or the scale of a tensor, that comes nearest to its bound, or exceeds it most.
@@ -39,13 +42,19 @@ pub struct Worst {
 }
 
 impl Comparison {
+    /// With no allowance.
+    pub fn new(name: String, got: Vec<f64>, expected: Vec<Real>) -> Comparison {
+        Comparison { name, got, expected, allowed: None }
+    }
+
     fn worst(&self) -> Worst {
         if self.got.len() != self.expected.len() {
             let place = format!("{} has {} elements, not {}", self.name, self.got.len(), self.expected.len());
             return Worst { place, error: f64::INFINITY, bound: 0.0 };
         }
         let measure = |index: usize| {
-            let (got, Real { value, error }) = (self.got[index], self.expected[index]);
+            let (got, Real { value, error }) =
+                (self.got[index], self.allowed.as_ref().unwrap_or(&self.expected)[index]);
             let same = got == value || got.is_nan() && value.is_nan();
             // A value that is not finite is either matched exactly or infinitely wrong.
             let distance = if same { 0.0 } else { (got - value).abs().min(f64::INFINITY) };

@@ -10,7 +10,7 @@ use backfuse_core::Real;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use crate::{Arrangement, Case, Comparison, Fill, Operand, case::rounded};
+use crate::{Arrangement, Case, Comparison, Expected, Fill, Operand, case::rounded};
 
 /// A case, and the seed of everything else about it.
 #[derive(Clone, Debug)]
@@ -82,7 +82,7 @@ impl Trial {
         let mut comparisons =
             instance.compare_part(&*self.case, &whole, &vec![Some(Vec::new()); instance.upstream.len()])?;
         for (index, (got, before)) in given()?.into_iter().zip(before).enumerate() {
-            comparisons.push(Comparison { name: format!("untouched {index}"), got, expected: exact(before) });
+            comparisons.push(Comparison::new(format!("untouched {index}"), got, exact(before)));
         }
         Ok(comparisons)
     }
@@ -164,11 +164,7 @@ impl Instance {
             let bounded = |value: f64| {
                 Real { value, error: relative * (value.abs() + typical) }.rounded(self.inputs[0].dtype())
             };
-            Comparison {
-                name: format!("sampled row {index}"),
-                got,
-                expected: expected.into_iter().map(bounded).collect(),
-            }
+            Comparison::new(format!("sampled row {index}"), got, expected.into_iter().map(bounded).collect())
         };
         Ok(sample(self.case.run(&self.inputs))?
             .concat()
@@ -224,34 +220,37 @@ impl Instance {
             })
         });
 
+        let results: Vec<_> = results?;
         // A vendor's 16-bit intermediates are allowed for as one more rounding of each operand.
-        let reals =
-            |values: Vec<f64>, tensor: &Tensor, may_round: bool| match may_round && usage.rounds_inside {
-                true => rounded(exact(values), tensor.dtype()),
-                false => exact(values),
-            };
-        let given = given.into_iter().zip(&self.inputs).enumerate();
-        let given =
-            given.map(|(index, (values, input))| reals(values, input.value(), case.vendor_may_round(index)));
-        let upstream =
-            upstream.into_iter().zip(&self.upstream).map(|(values, tensor)| reals(values, tensor, true));
-        let (results, expected): (Vec<_>, _) =
-            (results?, case.reference(&Vec::from_iter(given), &Vec::from_iter(upstream)));
-        assert_eq!(results.len(), expected.outputs.len(), "a reference for each output");
-        let compare = |(index, (got, expected)): (usize, (Option<_>, _))| {
-            Some(Comparison { name: format!("output {index}"), got: got?, expected })
+        let reference = |with_allowance: bool| {
+            let reals =
+                |values: &Vec<f64>, tensor: &Tensor, may_round: bool| match may_round && with_allowance {
+                    true => rounded(exact(values.clone()), tensor.dtype()),
+                    false => exact(values.clone()),
+                };
+            let given = given.iter().zip(&self.inputs).enumerate();
+            let given = given
+                .map(|(index, (values, input))| reals(values, input.value(), case.vendor_may_round(index)));
+            let upstream =
+                upstream.iter().zip(&self.upstream).map(|(values, tensor)| reals(values, tensor, true));
+            case.reference(&Vec::from_iter(given), &Vec::from_iter(upstream))
         };
-        let mut comparisons =
-            Vec::from_iter(results.into_iter().zip(expected.outputs).enumerate().filter_map(compare));
-        for (index, input) in self.inputs.iter().enumerate().filter(|(_, input)| input.requires_grad()) {
-            let got = input.grad().map_or(Ok(Vec::new()), |grad| read(&grad, &inputs[index]))?;
-            comparisons.push(Comparison {
-                name: format!("grad {index}"),
-                got,
-                expected: expected.grads[index].clone(),
-            });
-        }
-        Ok(comparisons)
+        let (expected, allowed) = (reference(false), usage.rounds_inside.then(|| reference(true)));
+        assert_eq!(results.len(), expected.outputs.len(), "a reference for each output");
+        let compare = |name, got, pick: &dyn Fn(&Expected) -> Vec<Real>| Comparison {
+            allowed: allowed.as_ref().map(pick),
+            ..Comparison::new(name, got, pick(&expected))
+        };
+        let outputs = results.into_iter().enumerate().filter_map(|(index, got)| {
+            Some(Ok(compare(format!("output {index}"), got?, &|all| all.outputs[index].clone())))
+        });
+        let grads = self.inputs.iter().enumerate().filter(|(_, input)| input.requires_grad()).map(
+            |(index, input)| {
+                let got = input.grad().map_or(Ok(Vec::new()), |grad| read(&grad, &inputs[index]))?;
+                Ok(compare(format!("grad {index}"), got, &|all| all.grads[index].clone()))
+            },
+        );
+        outputs.chain(grads).collect()
     }
 }
 

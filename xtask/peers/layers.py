@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ def with_liger(make: Maker, name: str, **options: object) -> dict[str, Function]
 
 def norm(make: Maker, rows: int, width: int) -> Workload:
     others = with_liger(make, "liger_rms_norm", eps=1e-6)
+    others |= make.on_npu(lambda npu, x, weight: npu.npu_rms_norm(x, weight, 1e-6)[0])
     return Workload(lambda: [make.leaf(rows, width), make.leaf(width)], rms_norm, others)
 
 
@@ -72,7 +74,12 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
 
 
 def rope(make: Maker, *shape: int) -> Workload:
-    return Workload(rope_inputs(make, shape, (1, shape[-1])), rotate, with_liger(make, "liger_rope"))
+    def fused(npu: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+        tables = cos[:, :, None], sin[:, :, None]
+        return [npu.npu_rotary_mul(x.transpose(1, 2), *tables).transpose(1, 2) for x in (q, k)]
+
+    others = with_liger(make, "liger_rope") | make.on_npu(fused)
+    return Workload(rope_inputs(make, shape, (1, shape[-1])), rotate, others)
 
 
 def rope_interleaved(make: Maker, *shape: int) -> Workload:
@@ -138,7 +145,8 @@ def swiglu(make: Maker, rows: int, width: int) -> Workload:
     return Workload(
         lambda: [make.leaf(rows, width), make.leaf(rows, width)],
         lambda gate, up: functional.silu(gate) * up,
-        with_liger(make, "liger_swiglu"),
+        with_liger(make, "liger_swiglu")
+        | make.on_npu(lambda npu, *halves: npu.npu_swiglu(torch.cat(halves, -1))),
     )
 
 
@@ -173,12 +181,20 @@ def sdpa(make: Maker, batch: int, heads: int, key_heads: int, tokens: int, size:
         with sdpa_kernel(backend):
             return attend(q, k, v)
 
+    hidden = torch.ones(2048, 2048, dtype=torch.bool, device=make.device).triu(1)
+
+    def fused(npu: Any, *inputs: Tensor) -> Any:
+        options = {"atten_mask": hidden, "scale": size**-0.5, "next_tockens": 0, "sparse_mode": 2}
+        tokens_first = [x.transpose(1, 2) for x in inputs]
+        return npu.npu_fusion_attention(*tokens_first, heads, "BSND", **options)[0].transpose(1, 2)
+
     backends = {"flash2": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
     on_tensor_cores = make.device.type == "cuda" and make.dtype != torch.float32
     return Workload(
         lambda: [make.heads(batch, count, tokens, size) for count in (heads, key_heads, key_heads)],
         attend,
-        {name: partial(attend_with, backend) for name, backend in backends.items() if on_tensor_cores},
+        make.on_npu(fused)
+        | {name: partial(attend_with, backend) for name, backend in backends.items() if on_tensor_cores},
     )
 
 

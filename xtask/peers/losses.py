@@ -16,10 +16,15 @@ def hard_labels(make: Maker, rows: int, classes: int) -> Callable[[], list[Tenso
 
 
 def xent(make: Maker, rows: int, classes: int, reduction: str = "mean") -> Workload:
+    def fused(npu: Any, logits: Tensor, target: Tensor) -> Any:
+        return npu.npu_cross_entropy_loss(logits, target, reduction=reduction)[0].squeeze(0)
+
     return Workload(
         hard_labels(make, rows, classes),
         lambda logits, target: functional.cross_entropy(logits, target, reduction=reduction),
-        {"liger": partial(liger("liger_cross_entropy"), reduction=reduction)} if make.has_liger() else {},
+        {"liger": partial(liger("liger_cross_entropy"), reduction=reduction)}
+        if make.has_liger()
+        else make.on_npu(fused),
     )
 
 

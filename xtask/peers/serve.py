@@ -65,8 +65,7 @@ class Peer:
     def run(self, steps: int) -> None:
         for _ in range(steps):
             self.step()
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+        torch.get_device_module(self.device).synchronize(self.device)
 
     def wall_ms(self) -> float:
         self.run(1)
@@ -86,12 +85,22 @@ class Peer:
 def prepare(request: dict[str, Any], device: torch.device) -> dict[str, Peer]:
     workload = WORKLOADS[request["op"]](Maker(device, DTYPES[request["dtype"]]), *request["shape"])
     functions = {"eager": workload.eager, **workload.others}
-    if workload.compiles:
+    if workload.compiles and device.type != "npu":
         torch.compiler.reset()
         functions["compile"] = torch.compile(workload.eager, dynamic=False)
-    peers = {name: Peer(function, workload.inputs, request["sets"]) for name, function in functions.items()}
+    peers = {}
+    for name, function in functions.items():
+        try:
+            peers[name] = Peer(function, workload.inputs, request["sets"])
+        except RuntimeError as error:
+            # torch_npu lacks some of PyTorch's ops, which must not end the other rows' timing.
+            if device.type != "npu":
+                raise
+            print(f"{name} cannot run {request['op']}: {error}")
     for peer in peers.values():
-        torch.testing.assert_close(peer.fingerprint, peers["eager"].fingerprint, rtol=0.05, atol=0.05)
+        torch.testing.assert_close(
+            peer.fingerprint, next(iter(peers.values())).fingerprint, rtol=0.05, atol=0.05
+        )
     return peers
 
 
@@ -107,29 +116,34 @@ def sample(peers: dict[str, Peer]) -> dict[str, float]:
     return times
 
 
-def describe() -> str:
+def describe(device: torch.device) -> str:
     installed = {dist.name.replace("_", "-"): dist.version for dist in importlib.metadata.distributions()}
-    return ", ".join(f"{name} {installed.get(name, 'not installed')}" for name in ("torch", "liger-kernel"))
+    names = ("torch", "torch-npu" if device.type == "npu" else "liger-kernel")
+    return ", ".join(f"{name} {installed.get(name, 'not installed')}" for name in names)
 
 
 def main() -> None:
     # Libraries print too, so the answers get the real output to themselves.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    device = torch.device(sys.argv[1])
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if sys.argv[1].startswith("ascend"):
+        # Importing it registers the device.
+        importlib.import_module("torch_npu")
+    device = torch.device(sys.argv[1].replace("ascend", "npu"))
+    runtime = torch.get_device_module(device)
+    runtime.set_device(device)
+    release_memory = getattr(runtime, "empty_cache", lambda: None)
     peers: dict[str, Peer] = {}
     for line in sys.stdin:
         request = json.loads(line)
         answer: object = None
         if request["do"] == "describe":
-            answer = describe()
+            answer = describe(device)
         elif request["do"] == "prepare":
             peers.clear()
-            torch.cuda.empty_cache()
+            release_memory()
             peers = prepare(request, device)
-            torch.cuda.empty_cache()
+            release_memory()
         else:
             answer = sample(peers)
         print(json.dumps(answer), file=answers, flush=True)

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +31,12 @@ class Maker:
 
     def has_liger(self) -> bool:
         return self.device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
+
+    def on_npu(self, function: Callable[..., Any]) -> dict[str, Function]:
+        """A peer that is given the `torch_npu` module before its inputs."""
+        if self.device.type != "npu":
+            return {}
+        return {"torch_npu": partial(function, importlib.import_module("torch_npu"))}
 
 
 @dataclass

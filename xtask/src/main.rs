@@ -42,7 +42,7 @@ enum Task {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::RunParity(options) => parity::run(&options),
-        Task::Bench(options) => bench::run(&options),
+        Task::Bench(options) => bench::run(&options).and_then(|()| Ok(backfuse::ascend::shutdown()?)),
         Task::Test(options) => test::run_all(&options),
         Task::TestArm => arm::run(),
         Task::Bundle(options) => bundle::write(&options),

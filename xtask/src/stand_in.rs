@@ -6,6 +6,9 @@ use anyhow::{Context, Result};
 
 use crate::tools::{cargo, output, root};
 
+/// The first line of any report from it.
+pub const NOTICE: &str = "STAND-IN: this ran on an imitation of CANN, and says nothing of Ascend hardware";
+
 const PACKAGE: &str = "backfuse-cann-stand-in";
 
 /// Links to one file, so that the loader gives them one state.

@@ -17,11 +17,16 @@ const DEBIAN_PACKAGES: [&str; 3] = ["libopenmpi-dev", "openmpi-bin", "libclang-d
 
 const EVERYTHING: [&str; 4] = ["--release", "--locked", "--workspace", "--all-features"];
 
+/// Tests that take the stand-in minutes, and run there only with `--full`.
+const SLOW_ON_THE_STAND_IN: [&str; 4] =
+    ["results_repeat_bit_for_bit", "sizeable_cases", "a_dropped_tail", "a_million_ops"];
+
 const CANDLE_PEER: [&str; 2] = ["--manifest-path", "xtask/peers/candle/Cargo.toml"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Add the slow suites: the cases past 2^31 elements, more random cases, aarch64, and the candle peer's lints
+    /// Add the slow suites: the cases past 2^31 elements, more random cases, aarch64, more on the
+    /// stand-in for CANN, and the candle peer's lints
     #[arg(long)]
     full: bool,
 }
@@ -54,13 +59,18 @@ pub fn run_all(options: &Options) -> Result<()> {
     let path = env::var_os("PATH").unwrap_or_default();
     let path =
         env::join_paths([python_environment("models", &MODELS)?].into_iter().chain(env::split_paths(&path)))?;
-    run(cargo(&["test"]).args(EVERYTHING).env("PATH", path))?;
+    run(cargo(&["test"]).args(EVERYTHING).env("PATH", &path))?;
     for level in backfuse_cpu::simd::Level::supported().iter().skip(1) {
         run(cargo(&["test", "--test", "suite"]).args(EVERYTHING).env("BACKFUSE_CPU", level.name()))?;
     }
     for device in backfuse::Device::all()? {
         let thorough: &[_] = if options.full { &["--large", "--random", "300"] } else { &[] };
         run(xtask(&["run-parity", "--device", &device.to_string()]).args(thorough))?;
+    }
+    run(&mut xtask(&["check-headers"]))?;
+    let stand_in = crate::stand_in::install()?;
+    for mut command in stand_in_checks(options.full, xtask) {
+        run(command.env("ASCEND_HOME_PATH", &stand_in).env("PATH", &path))?;
     }
     if options.full {
         run(cargo(&["clippy", "--locked", "--target-dir", "target/candle"])
@@ -69,4 +79,35 @@ pub fn run_all(options: &Options) -> Result<()> {
         crate::arm::run()?;
     }
     Ok(())
+}
+
+/// What runs with the imitation of CANN in the real one's place.
+fn stand_in_checks(full: bool, xtask: impl Fn(&[&str]) -> Command) -> Vec<Command> {
+    let test = |targets: &[&str], filters: &[&str]| {
+        let mut command = cargo(&["test"]);
+        command
+            .args(EVERYTHING)
+            .args(targets.iter().flat_map(|target| ["--test", target]))
+            .arg("--")
+            .args(filters);
+        // Not the first, which would hide a call on whichever device is current.
+        command.env("BACKFUSE_DEVICE", "ascend:1");
+        command
+    };
+    let parity = |random| xtask(&["run-parity", "--device", "ascend", "--random", random]);
+    let skips =
+        Vec::from_iter(SLOW_ON_THE_STAND_IN.iter().filter(|_| !full).flat_map(|name| ["--skip", name]));
+    let mut checks = vec![
+        parity(if full { "100" } else { "10" }),
+        xtask(&["support", "--check"]),
+        test(&["suite", "isolated"], &skips),
+        test(&["program"], &["all_weights_train_alike"]),
+    ];
+    if full {
+        let [mut composed, mut cut_small] = ["10"; 2].map(parity);
+        composed.env("BACKFUSE_ASCEND_COMPOSED", "1").env("BACKFUSE_ASCEND_BLOCK", "3000");
+        cut_small.env("BACKFUSE_ASCEND_BLOCK", "500");
+        checks.extend([composed, cut_small, test(&["transformers", "program"], &["match"])]);
+    }
+    checks
 }

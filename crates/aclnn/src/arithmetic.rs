@@ -218,10 +218,6 @@ impl<'a> Array<'a> {
         self.binary(other, None, |queue, a, b, out| Div::run(queue, a, b, out))
     }
 
-    fn both(&self, other: Operand<'a>) -> Array<'a> {
-        self.binary(other, None, |queue, a, b, out| LogicalAnd::run(queue, a, b, out))
-    }
-
     fn either(&self, other: Operand<'a>) -> Array<'a> {
         self.binary(other, None, |queue, a, b, out| LogicalOr::run(queue, a, b, out))
     }
@@ -234,7 +230,7 @@ fn common_shape(arrays: &[&Array<'_>]) -> Dims {
 
 macro_rules! signs {
     ($array:ty) => {
-        signs!($array: Add add plus, Sub sub minus, Mul mul times, Div div over, BitAnd bitand both, BitOr bitor either);
+        signs!($array: Add add plus, Sub sub minus, Mul mul times, Div div over, BitOr bitor either);
 
         impl<'a> ops::Neg for $array {
             type Output = Array<'a>;

@@ -71,8 +71,9 @@ mod tests {
 
     #[test]
     fn blocks_take_inner_axes_whole_where_they_fit() {
-        let cover =
-            |elements| Vec::from_iter(Block::cover(&[3, 4], elements / 2).into_iter().map(|block| block.0));
+        let cover = |elements: usize| {
+            Vec::from_iter(Block::cover(&[3, 4], elements / 2).into_iter().map(|block| block.0))
+        };
         assert_eq!(cover(24), [[0..3, 0..4]]);
         assert_eq!(cover(17), [[0..2, 0..4], [2..3, 0..4]]);
         assert_eq!(cover(6)[..3], [[0..1, 0..3], [0..1, 3..4], [1..2, 0..3]]);

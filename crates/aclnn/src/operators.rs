@@ -133,7 +133,6 @@ operators! {
         pub(crate) EqTensor(a: In, b: In, out: Out);
         pub(crate) NeTensor(a: In, b: In, out: Out);
         pub(crate) GtTensor(a: In, b: In, out: Out);
-        pub(crate) LogicalAnd(a: In, b: In, out: Out);
         pub(crate) LogicalOr(a: In, b: In, out: Out);
         pub(crate) LogicalNot(input: In, out: Out);
         pub(crate) SWhere(condition: In, a: In, b: In, out: Out);

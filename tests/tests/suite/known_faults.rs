@@ -337,7 +337,10 @@ fn odd_and_very_wide_rows_are_normalised() {
         for (width, dtype) in
             [1, 123, 65_536, 262_144].into_iter().flat_map(|width| DType::FLOATS.map(|dtype| (width, dtype)))
         {
-            assert_all(norm(&on.full(&[4, width], 1.0, dtype), &on.full(&[width], 1.0, dtype))?.value(), 1.0);
+            let normed = norm(&on.full(&[4, width], 1.0, dtype), &on.full(&[width], 1.0, dtype))?;
+            // An NPU's operator takes the mean with a rounded 1 / width, which f32's last bit shows.
+            let allowed = if matches!(on.0, backfuse::Device::Ascend(_)) { f32::EPSILON } else { 0.0 };
+            assert_within(normed.value(), &vec![1.0; 4 * width], |_| allowed);
         }
         Ok(())
     });

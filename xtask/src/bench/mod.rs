@@ -9,14 +9,14 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use backfuse::{Context, DType, Device, Var, ops::elementwise};
-use backfuse_tests::{Benchmark, Op, Trial, Worst};
+use backfuse_tests::{Benchmark, Op, Trial, Worst, is_stand_in};
 
 use self::{
     peers::Peers,
     report::Row,
     timing::{Timer, interleave},
 };
-use crate::Selection;
+use crate::{Selection, stand_in::NOTICE as STAND_IN_NOTICE};
 
 /// Inputs are rotated until this much has passed, so that none is still in a cache.
 const ROTATED_BYTES: usize = 512 << 20;
@@ -32,7 +32,7 @@ pub struct Options {
     /// f32, bf16 or f16; may be repeated [default: f32 and bf16 on the CPU, bf16 elsewhere]
     #[arg(long)]
     dtype: Vec<DType>,
-    /// Also time PyTorch eager, torch.compile, Liger-Kernel and candle
+    /// Also time PyTorch eager, torch.compile, Liger-Kernel and candle, or torch_npu on an NPU
     #[arg(long)]
     peers: bool,
 }
@@ -45,7 +45,10 @@ fn parse_shape(text: &str) -> Result<Shape> {
 
 pub fn run(options: &Options) -> Result<()> {
     let (device, description) = options.selection.device()?;
-    let mut peers = options.peers.then(|| Peers::start(device)).transpose()?;
+    if is_stand_in(device) {
+        println!("{STAND_IN_NOTICE}");
+    }
+    let mut peers = options.peers.then(|| Peers::start(device)).transpose()?.flatten();
     let versions = peers.as_ref().map_or("no peers", Peers::versions).to_owned();
     println!("{device} ({description}); {versions}");
     let usual: &[_] = if device == Device::Cpu { &[DType::F32, DType::Bf16] } else { &[DType::Bf16] };

@@ -1,4 +1,4 @@
-//! The other libraries: PyTorch and Liger-Kernel in a Python process that answers line by line, and candle.
+//! The other libraries: PyTorch, Liger-Kernel and torch_npu in a Python process that answers line by line, and candle.
 
 use std::{
     collections::BTreeMap,
@@ -29,7 +29,12 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn start(device: Device) -> Result<Peers> {
+    /// `None` on an NPU without `torch_npu`, which must match its CANN and so is not installed for the user.
+    pub fn start(device: Device) -> Result<Option<Peers>> {
+        if matches!(device, Device::Ascend(_)) && !is_installed("torch_npu") {
+            eprintln!("the `python3` on the path has no torch_npu, so no peer is timed");
+            return Ok(None);
+        }
         let bundled = env::current_exe()?.with_file_name("peers/serve.py");
         let script = if bundled.exists() { bundled } else { root().join("xtask/peers/serve.py") };
         let mut command = Command::new(python(device)?);
@@ -39,7 +44,7 @@ impl Peers {
         let answers = BufReader::new(python.stdout.take().expect("a pipe"));
         let mut peers = Peers { python, answers, versions: String::new(), candle: None };
         peers.versions = peers.ask(&json!({"do": "describe"}))?;
-        Ok(peers)
+        Ok(Some(peers))
     }
 
     pub fn versions(&self) -> &str {
@@ -77,10 +82,14 @@ impl Drop for Peers {
     }
 }
 
+fn is_installed(module: &str) -> bool {
+    let probe = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)";
+    Command::new("python3").args(["-c", probe, module]).status().is_ok_and(|status| status.success())
+}
+
 /// The `python3` on the path if it has PyTorch, and otherwise one of our own.
 fn python(device: Device) -> Result<PathBuf> {
-    let probe = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)";
-    if Command::new("python3").args(["-c", probe]).status().is_ok_and(|status| status.success()) {
+    if is_installed("torch") {
         return Ok("python3".into());
     }
     let packages: &[_] =

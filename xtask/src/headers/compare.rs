@@ -77,7 +77,7 @@ pub fn compare(include: &Path, claims: &[Claim]) -> Result<Findings> {
             },
             Claim::Value(expression, value) => {
                 let header =
-                    if expression.to_lowercase().contains("hccl") { "hccl/hccl.h" } else { "acl/acl_rt.h" };
+                    if expression.to_lowercase().contains("hccl") { "hccl/hccl.h" } else { "acl/acl.h" };
                 (header.into(), format!("{expression} as {value}"), format!("({expression}) == {value}"))
             }
         };

@@ -30,7 +30,10 @@ pub struct Options {
 }
 
 pub fn run_check(options: &Options) -> Result<()> {
-    let findings = options.include.as_deref().map_or_else(check_wheel, check_cann)?;
+    let findings = options
+        .include
+        .as_deref()
+        .map_or_else(check_wheel, |include| compare(include, &claims(everything())))?;
     println!("headers: {findings}");
     ensure!(findings.is_complete(), "not every declaration agrees with the headers");
     Ok(())
@@ -40,20 +43,19 @@ pub fn run_check(options: &Options) -> Result<()> {
 pub fn check_installed() -> Result<Findings> {
     let home =
         env::var_os("ASCEND_HOME_PATH").context("ASCEND_HOME_PATH is not set; source CANN's `set_env.sh`")?;
-    let mut findings = check_cann(&Path::new(&home).join("include"))?;
-    let is_present =
-        |name: &&str| everything().any(|function| function.name() == *name && function.is_present());
-    findings.undeclared.retain(is_present);
-    Ok(findings)
+    let mut claims = claims(everything().filter(|function| function.is_present()));
+    if !aclsysGetCANNVersion.is_present() {
+        // Its types go when it does.
+        let is_its =
+            |expression: &str| expression.contains("aclCANNPackage") || expression.contains("PKG_NAME");
+        claims.retain(|claim| !matches!(claim, Claim::Value(expression, _) if is_its(expression)));
+    }
+    compare(&Path::new(&home).join("include"), &claims)
 }
 
 fn everything() -> impl Iterator<Item = &'static dyn Declaration> {
     let operators = backfuse_aclnn::operators::declarations().into_iter().flatten();
     [RUNTIME, OPTIONAL, DESCRIPTORS, EXECUTORS, HCCL].concat().into_iter().chain(operators)
-}
-
-fn check_cann(include: &Path) -> Result<Findings> {
-    compare(include, &claims(everything()))
 }
 
 fn check_wheel() -> Result<Findings> {

@@ -1,4 +1,5 @@
-//! Each call into CANN fails in turn. That must give an error with CANN's message, and leak nothing.
+//! Each call into CANN fails in turn. That must give an error with CANN's message, and leak nothing. A step whose
+//! result nothing reads would give no error, so this also finds launches that are wasted.
 
 use std::collections::BTreeSet;
 
@@ -25,12 +26,6 @@ fn fail_each_call(label: &str, work: impl Fn() -> Result<()>) -> Result<BTreeSet
         let outcome = work().and(settle());
         fail_call(0);
         let Some(call) = failed_call() else { return outcome.map(|()| failed) };
-        if outcome.is_ok() {
-            if call.ends_with("Size") {
-                println!("DEAD {label} {n} {call}");
-            }
-            continue;
-        }
         let message = outcome.expect_err(&format!("{label} passed over a failure of {call}")).to_string();
         assert!(
             message.contains(&format!("injected failure of {call}")),

@@ -90,7 +90,6 @@ pub fn alone_without(
     }
     let home = home_without(libraries, symbols);
     let printed = succeeded(again(home.path()).envs(settings.iter().copied()).output().unwrap());
-    println!("{printed}");
     assert!(printed.contains("1 passed"), "{printed}");
 }
 

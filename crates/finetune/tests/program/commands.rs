@@ -26,6 +26,15 @@ fn how_a_text_was_saved_does_not_matter() {
 }
 
 #[test]
+fn the_list_of_devices_says_what_was_tried_for_an_npu() {
+    let listed = backfuse(tiny::workspace().path(), "devices").unwrap();
+    assert!(
+        listed.starts_with("cpu") && listed.contains("ascend:0") && listed.contains("libascendcl.so"),
+        "{listed}"
+    );
+}
+
+#[test]
 fn a_run_repeats_and_never_overwrites_another() {
     let folder = tiny::workspace();
     let train = |more: &str| backfuse(folder.path(), &format!("finetune {TINY} --steps 4{more}"));

@@ -1,6 +1,6 @@
 //! Against transformers' figures for the real model, which these tests download.
 
-use backfuse::{DType, Device};
+use backfuse::DType;
 use backfuse_finetune::{Config, Corpus, Llama, Source, Trainer};
 
 use crate::{backfuse, eval, logged_losses};
@@ -13,7 +13,7 @@ fn loss_and_gradient_norm_match_transformers() {
     let source = Source::new(MODEL).unwrap();
     let batch = Corpus::tokenize(&source, SENTENCE, 128).unwrap().batch(0..1);
     assert_eq!(batch.tokens(), 14);
-    for device in Device::all().unwrap() {
+    for device in backfuse_tests::devices().unwrap() {
         let config = Config::parse(&source.json("config.json").unwrap()).unwrap();
         let report = Trainer::new(Llama::load(&source, config, DType::F32, device).unwrap(), 0.0)
             .unwrap()

@@ -20,8 +20,10 @@ fn all_weights_train_alike_on_every_device_and_in_every_dtype() {
         }
     }
     assert!(on_cpu.len() < 200, "the loss did not fall by 2 nats: {on_cpu:?}");
-    for (device, dtype) in
-        Device::all().unwrap().into_iter().flat_map(|device| DType::FLOATS.map(|dtype| (device, dtype)))
+    for (device, dtype) in backfuse_tests::devices()
+        .unwrap()
+        .into_iter()
+        .flat_map(|device| DType::FLOATS.map(|dtype| (device, dtype)))
     {
         let gap = on_cpu
             .iter()

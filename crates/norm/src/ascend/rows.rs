@@ -25,7 +25,8 @@ pub struct Rows<'a> {
 
 /// One number for each row, in f32.
 struct Statistics<'a> {
-    means: Array<'a>,
+    /// Of LayerNorm.
+    means: Option<Array<'a>>,
     factors: Array<'a>,
 }
 
@@ -115,7 +116,7 @@ impl<'a> Rows<'a> {
         // This takes forward's result, which nobody wants, and then the gradient.
         let grad = direct.clone().unwrap_or_else(|| queue.empty(x.shape(), dtype));
         let Statistics { means, factors } = self.run_vendors(&x, self.gain(), &grad)?;
-        if formula.kind == Kind::Layer {
+        if let Some(means) = means {
             let (wanted, width) = ([grad_x.is_some(), grad_weight.is_some(), false], [self.width as i64]);
             let (to_x, to_weight) = (wanted[0].then_some(&grad), grad_weight.as_ref());
             LayerNormBackward::run(
@@ -159,22 +160,13 @@ impl<'a> Rows<'a> {
     }
 
     fn run_vendors(&self, x: &Array<'a>, gain: &Array<'a>, y: &Array<'a>) -> Result<Statistics<'a>> {
-        let (queue, eps, is_layer) = (self.queue, self.formula.eps, self.formula.kind == Kind::Layer);
-        let [means, factors] =
-            [usize::from(is_layer), 1].map(|cols| queue.empty(&[x.shape()[0], cols], DType::F32));
-        match is_layer {
-            true => LayerNorm::run(
-                queue,
-                x,
-                &[self.width as i64],
-                gain,
-                self.bias.as_ref(),
-                eps,
-                y,
-                &means,
-                &factors,
-            ),
-            false => RmsNorm::run(queue, x, gain, eps, y, &factors),
+        let (queue, eps, column) =
+            (self.queue, self.formula.eps, || self.queue.empty(&[x.shape()[0], 1], DType::F32));
+        let (means, factors) = ((self.formula.kind == Kind::Layer).then(column), column());
+        let (width, bias) = ([self.width as i64], self.bias.as_ref().map(Array::wide));
+        match &means {
+            Some(means) => LayerNorm::run(queue, x, &width, gain, bias.as_ref(), eps, y, means, &factors),
+            None => RmsNorm::run(queue, x, gain, eps, y, &factors),
         }
         .map(|()| Statistics { means, factors })
     }

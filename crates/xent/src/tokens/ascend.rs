@@ -53,8 +53,8 @@ pub fn kept_first(
     let (is_ignored, tokens) =
         queue.array(targets).flat().equals(ignore_index).cast(DType::F32).sorted(false);
     let is_one_too_many = is_ignored.narrow(0, most_kept, 1).equals(0.0);
-    queue.report((super::TOO_MANY_KEPT, BAD_INDEX), &is_one_too_many, |_| {
-        [tokens.values().narrow(0, most_kept, 1).into(), most_kept.into(), most_kept.into()]
+    queue.report((super::TOO_MANY_KEPT, BAD_INDEX), &is_one_too_many, |only| {
+        [tokens.values().narrow(0, most_kept, 1).rows(only).into(), most_kept.into(), most_kept.into()]
     })?;
     queue.array(order).assign(tokens.values())
 }

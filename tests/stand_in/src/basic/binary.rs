@@ -165,10 +165,6 @@ operator!(
         compare!(input, >, other, out)
     }
 
-    fn aclnnLogicalAnd(input: Tensor, other: Tensor, out: Out) {
-        Pair::new(&input, &other, out)?.in_dtype(Bool).combine(|a: i64, b| a & b)
-    }
-
     fn aclnnLogicalOr(input: Tensor, other: Tensor, out: Out) {
         Pair::new(&input, &other, out)?.in_dtype(Bool).combine(|a: i64, b| a | b)
     }

@@ -43,8 +43,8 @@ struct Scan<'a> {
     /// `exp(-gap)`, with 0 at the target.
     terms: Array<'a>,
     shares: Option<Array<'a>>,
-    /// Finite. For the entropy.
-    gaps: Option<Array<'a>>,
+    /// Each term times its gap, for the entropy.
+    likely_gaps: Option<Array<'a>>,
     cap_slopes: Option<Array<'a>>,
 }
 
@@ -78,27 +78,24 @@ impl<'a> Scan<'a> {
         let terms = formula.without_target((&shifted * criterion.sharpness()).exp());
         let is_used = is_own || formula.wants_gradient;
         let shares = is_used.then(|| formula.shares(terms.shape())).flatten();
-        let gaps = (is_used && formula.wants_entropy).then(|| (-&shifted).min(f32::MAX));
+        let likely_gaps = (is_used && formula.wants_entropy).then(|| &terms * (-&shifted).min(f32::MAX));
         let shared_gaps = |shares: &Array<'a>| -unless_zero(shares, shares * &shifted).sum(1);
         let row = whole.unwrap_or_else(|| Summary {
             max,
             others: terms.sum(1),
             shares: shares.as_ref().map(|shares| shares.sum(1)),
             shared_gaps: shares.as_ref().filter(|_| formula.wants_results).map(shared_gaps),
-            likely_gaps: gaps.as_ref().map(|gaps| (&terms * gaps).sum(1)),
+            likely_gaps: likely_gaps.as_ref().map(|gaps| gaps.sum(1)),
             target,
             best,
         });
-        (Scan { terms, shares, gaps, cap_slopes }, row)
+        (Scan { terms, shares, likely_gaps, cap_slopes }, row)
     }
 
     fn gradient(self, formula: &Formula<'a>, conclusion: &Conclusion<'_, 'a>) -> Array<'a> {
-        let (Scan { terms, shares, gaps, cap_slopes }, slopes) = (self, conclusion.slopes());
-        let by_terms = terms
-            * gaps
-                .into_iter()
-                .zip(slopes.term_gap)
-                .fold(slopes.term, |term, (gaps, slope)| term + gaps * slope);
+        let (Scan { terms, shares, likely_gaps, cap_slopes }, slopes) = (self, conclusion.slopes());
+        let by_gaps = likely_gaps.into_iter().zip(slopes.term_gap);
+        let by_terms = by_gaps.fold(terms * slopes.term, |by_terms, (gaps, slope)| by_terms + gaps * slope);
         let gradient =
             shares.into_iter().fold(by_terms, |by_terms, shares| by_terms - shares * &slopes.share);
         cap_slopes
