@@ -63,10 +63,10 @@ pub fn run(queue: Queue<'_>, pass: &Pass<'_>, labels: &Tensor, summaries: Option
 pub fn write_ignored(queue: Queue<'_>, pass: &Pass<'_>) -> Result<()> {
     let (rows, results) =
         (Rows::new(queue, pass), pass.results.expect("nothing else is asked of ignored tokens"));
-    let all = Block(vec![0..pass.logits.shape()[0]]);
-    outputs(results).try_for_each(|(out, blank)| {
-        rows.write(&all, out, &queue.full(&[all.0[0].len()], blank, out.dtype()))
-    })
+    let count = pass.logits.shape()[0];
+    let all = Block(std::iter::once(0..count).collect());
+    outputs(results)
+        .try_for_each(|(out, blank)| rows.write(&all, out, &queue.full(&[count], blank, out.dtype())))
 }
 
 /// Each result that is wanted, with what an ignored token gets.
@@ -86,8 +86,8 @@ impl<'a> Rows<'a> {
     fn new(queue: Queue<'a>, pass: &Pass<'_>) -> Rows<'a> {
         match pass.tokens {
             &Tokens::From(first) => Rows::From { first, count: pass.logits.shape()[0] },
-            // SAFETY: the list is ours, and comes from sorting the tokens.
             Tokens::Listed(listed) => {
+                // SAFETY: the list is ours, and comes from sorting the tokens.
                 Rows::Listed(unsafe { Indices::trusted(queue.array(listed), pass.criterion.tokens()) })
             }
         }
