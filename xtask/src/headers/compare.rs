@@ -156,7 +156,7 @@ mod tests {
         let include = tempfile::tempdir().unwrap();
         let files = [
             (
-                "acl/acl_rt.h",
+                "acl/acl.h",
                 "enum { ONE = 1 };\n/* see unwritten(x) */\nint f(const float *const a, int64_t b);",
             ),
             ("aclnnop/broken.h", "unknown g();"),
