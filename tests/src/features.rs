@@ -120,6 +120,18 @@ features! {
         "Default, with grouped queries" => on.attend(2, Causal::No, None),
         "`TopLeft`" => on.attend(2, Causal::TopLeft, None),
         "`BottomRight`, `scale`" => on.attend(2, Causal::BottomRight, Some(0.1)),
+        "`window`" => on.attend_as(SdpaOptions { window: Some(backfuse::Window { before: 1, after: 1 }), ..Default::default() }),
+        "`softcap`" => on.attend_as(SdpaOptions { softcap: Some(5.0), ..Default::default() }),
+        "`dropout`" => on.attend_as(SdpaOptions { dropout: Some(Dropout { probability: 0.5, seed: 0 }), ..Default::default() }),
+        "A bool mask of every query and key" => on.attend_masked(&Tensor::from_bools(&[true; 16], &[4, 4], on.0)?),
+        "A bool mask of the keys" => on.attend_masked(&Tensor::from_bools(&[true; 4], &[4], on.0)?),
+        "A float mask" => on.attend_masked(on.x(&[4, 4])?.value()),
+        "Packed sequences" => {
+            let sequences = Sequences::new(&[0, 1, 3], on.0)?;
+            on.attend_with(8, Masking { sequences: Some(&sequences), mask: None }, SdpaOptions::default())
+        },
+        "Values narrower than keys" => on.attend_with(4, Masking::default(), SdpaOptions::default()),
+        "Values wider than keys" => on.attend_with(16, Masking::default(), SdpaOptions::default()),
         "A `scale` of 0 or less" => on.attend(2, Causal::TopLeft, Some(-0.1)),
         "More than 256 heads" => on.attend(257, Causal::No, None),
     }
@@ -236,7 +248,20 @@ impl On {
 
     fn attend(self, heads: usize, causal: Causal, scale: Option<f32>) -> Result<Var> {
         let (q, keys) = (self.x(&[1, heads, 2, 8])?, self.x(&[1, 1, 3, 8])?);
-        sdpa(&q, &keys, &keys, SdpaOptions { causal, scale })
+        sdpa(&q, &keys, &keys, SdpaOptions { causal, scale, ..Default::default() })
+    }
+
+    fn attend_with(self, value_size: usize, masking: Masking<'_>, options: SdpaOptions) -> Result<Var> {
+        let x = self.x(&[1, 2, 4, 8])?;
+        sdpa_with(&x, &x, &self.x(&[1, 2, 4, value_size])?, masking, options)
+    }
+
+    fn attend_as(self, options: SdpaOptions) -> Result<Var> {
+        self.attend_with(8, Masking::default(), options)
+    }
+
+    fn attend_masked(self, mask: &Tensor) -> Result<Var> {
+        self.attend_with(8, Masking { mask: Some(mask), sequences: None }, SdpaOptions::default())
     }
 
     fn dispatch(self) -> Result<Dispatch> {

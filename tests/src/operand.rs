@@ -150,6 +150,9 @@ impl Operand {
                 scale,
             ),
             (Fill::Constant(value), dtype) => elementwise::full(&ctx, shape, dtype, value),
+            (_, DType::Bool) => {
+                Tensor::from_bools(&Vec::from_iter(indices.map(|index| index != 0)), shape, device)
+            }
             (_, DType::I16) => {
                 Tensor::from_slice(&indices.map(|index| index as i16).collect::<Vec<_>>(), shape, device)
             }

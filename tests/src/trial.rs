@@ -269,6 +269,7 @@ fn values(tensor: &Tensor) -> Result<Vec<f64>> {
         tensor
     };
     Ok(match tensor.dtype() {
+        DType::Bool => tensor.to_vec::<u8>()?.into_iter().map(f64::from).collect(),
         DType::I16 => tensor.to_vec::<i16>()?.into_iter().map(f64::from).collect(),
         DType::I32 => tensor.to_vec::<i32>()?.into_iter().map(f64::from).collect(),
         DType::I64 => tensor.to_vec::<i64>()?.into_iter().map(|index| index as f64).collect(),

@@ -174,8 +174,9 @@ def glu_linear(make: Maker, rows: int, width: int, outputs: int) -> Workload:
     return Workload(inputs, lambda gate, up, weight: functional.linear(functional.silu(gate) * up, weight))
 
 
-def sdpa(make: Maker, batch: int, heads: int, key_heads: int, tokens: int, size: int) -> Workload:
-    attend = partial(functional.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+def sdpa(make: Maker, *shape: int, causal: bool = True) -> Workload:
+    batch, heads, key_heads, tokens, size = shape
+    attend = partial(functional.scaled_dot_product_attention, is_causal=causal, enable_gqa=True)
 
     def attend_with(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(backend):
@@ -184,7 +185,8 @@ def sdpa(make: Maker, batch: int, heads: int, key_heads: int, tokens: int, size:
     hidden = torch.ones(2048, 2048, dtype=torch.bool, device=make.device).triu(1)
 
     def fused(npu: Any, *inputs: Tensor) -> Any:
-        options = {"atten_mask": hidden, "scale": size**-0.5, "next_tockens": 0, "sparse_mode": 2}
+        masking = {"atten_mask": hidden, "next_tockens": 0, "sparse_mode": 2} if causal else {}
+        options = {"scale": size**-0.5, **masking}
         tokens_first = [x.transpose(1, 2) for x in inputs]
         return npu.npu_fusion_attention(*tokens_first, heads, "BSND", **options)[0].transpose(1, 2)
 
@@ -196,6 +198,20 @@ def sdpa(make: Maker, batch: int, heads: int, key_heads: int, tokens: int, size:
         make.on_npu(fused)
         | {name: partial(attend_with, backend) for name, backend in backends.items() if on_tensor_cores},
     )
+
+
+def sdpa_full(make: Maker, *shape: int) -> Workload:
+    return sdpa(make, *shape, causal=False)
+
+
+def sdpa_repeatable(make: Maker, *shape: int) -> Workload:
+    """The peers are not asked to repeat."""
+    return sdpa(make, *shape)
+
+
+def sdpa_packed(make: Maker, *shape: int) -> Workload:
+    """The peers take sequences of equal length, with as many scores."""
+    return sdpa(make, *shape)
 
 
 def zipf_ids(make: Maker, tokens: int, vocabulary: int) -> Tensor:
@@ -235,4 +251,15 @@ def embed_frequent(make: Maker, *shape: int) -> Workload:
 NORMS = (norm, add_norm, gated_norm, layer_norm)
 ROPES = (rope, rope_interleaved, rope_partial, rope_in_place, rope_vision, norm_rope)
 ACTIVATIONS = (swiglu, geglu, swiglu_clamped, glu_linear)
-ALL = (*NORMS, *ROPES, *ACTIVATIONS, sdpa, embedding, embed_grad_add, embed_frequent)
+ALL = (
+    *NORMS,
+    *ROPES,
+    *ACTIVATIONS,
+    sdpa,
+    sdpa_full,
+    sdpa_repeatable,
+    sdpa_packed,
+    embedding,
+    embed_grad_add,
+    embed_frequent,
+)

@@ -36,6 +36,7 @@ impl Element {
             DType::I16 => ACL_INT16,
             DType::I32 => ACL_INT32,
             DType::I64 => ACL_INT64,
+            DType::Bool => ACL_BOOL,
         };
         (raw, dtype.size())
     }

@@ -193,14 +193,14 @@ operators! {
         pub FlashAttentionScore(
             q: In, k: In, v: In, bias: NoTensor = (), drop_mask: NoTensor = (), padding_mask: NoTensor = (),
             hidden: MaybeIn, prefix: Null<aclIntArray> = (), scale: Double, keep: Double = 1.0,
-            before: Int = NO_WINDOW, after: Int, heads: Count, layout: Text = c"BSND", inner_precision: Int = 0,
+            before: Int, after: Int, heads: Count, layout: Text = c"BSND", inner_precision: Int,
             sparse_mode: Int, maxima: Out, sums: Out, unused: Out, out: Out
         );
         pub FlashAttentionScoreGrad(
             q: In, k: In, v: In, upstream: In, bias: NoTensor = (), drop_mask: NoTensor = (),
             padding_mask: NoTensor = (), hidden: MaybeIn, maxima: In, sums: In, softmax: NoTensor = (), out: In,
-            prefix: Null<aclIntArray> = (), scale: Double, keep: Double = 1.0, before: Int = NO_WINDOW, after: Int,
-            heads: Count, layout: Text = c"BSND", inner_precision: Int = 0, sparse_mode: Int, grad_q: Out,
+            prefix: Null<aclIntArray> = (), scale: Double, keep: Double = 1.0, before: Int, after: Int,
+            heads: Count, layout: Text = c"BSND", inner_precision: Int, sparse_mode: Int, grad_q: Out,
             grad_k: Out, grad_v: Out, unused: Out
         );
     }

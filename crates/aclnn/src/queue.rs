@@ -26,8 +26,14 @@ impl<'a> Queue<'a> {
 
     /// A view of `tensor`.
     pub fn array(self, tensor: &Tensor) -> Array<'a> {
-        let (element, layout) = (Element::Number(tensor.dtype()), tensor.layout().clone());
-        Array { queue: self, memory: Ok(tensor.clone()), element, layout }
+        let element =
+            if tensor.dtype() == DType::Bool { Element::Bool } else { Element::Number(tensor.dtype()) };
+        Array { queue: self, memory: Ok(tensor.clone()), element, layout: tensor.layout().clone() }
+    }
+
+    /// Truth values from the host.
+    pub fn upload(self, values: &[bool], shape: &[usize]) -> Result<Array<'a>> {
+        Ok(self.array(&self.ctx.scope(|| Tensor::from_bools(values, shape, self.ctx.device()))?))
     }
 
     /// A view of `tensor`, if there is one.

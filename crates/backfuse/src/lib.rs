@@ -10,7 +10,7 @@ pub use backfuse_rope::{
     Frequencies as RopeFrequencies, Options as RopeOptions, Pairing, Scaling as RopeScaling, Sections,
     Tables as RopeTables, Yarn,
 };
-pub use backfuse_sdpa::{Causal, Options as SdpaOptions};
+pub use backfuse_sdpa::{Causal, Dropout, Masking, Options as SdpaOptions, Sequences, Window};
 pub use backfuse_shard as shard;
 pub use backfuse_swiglu::{Activation, Input as GluInput, Options as GluOptions};
 pub use backfuse_tensor::{

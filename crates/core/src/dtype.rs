@@ -21,6 +21,8 @@ pub enum DType {
     I32,
     /// 64-bit indices.
     I64,
+    /// Truth values, for masks: a byte each, which is 0 or 1.
+    Bool,
 }
 
 impl DType {
@@ -31,6 +33,7 @@ impl DType {
     #[inline(always)]
     pub const fn size(self) -> usize {
         match self {
+            DType::Bool => 1,
             DType::Bf16 | DType::F16 | DType::I16 => 2,
             DType::F32 | DType::I32 => 4,
             DType::I64 => 8,
@@ -43,6 +46,11 @@ impl DType {
         matches!(self, DType::F32 | DType::Bf16 | DType::F16)
     }
 
+    /// Whether this is i16, i32 or i64.
+    pub const fn is_integer(self) -> bool {
+        matches!(self, DType::I16 | DType::I32 | DType::I64)
+    }
+
     /// The nearest value of this dtype, ties to even.
     #[inline]
     pub fn round(self, value: f32) -> f32 {
@@ -51,6 +59,7 @@ impl DType {
             DType::Bf16 => bf16::from_f32(value).to_f32(),
             DType::F16 => f16::from_f32(value).to_f32(),
             DType::I16 | DType::I32 | DType::I64 => value.round_ties_even(),
+            DType::Bool => (value != 0.0).into(),
         }
     }
 }
@@ -64,6 +73,7 @@ impl fmt::Display for DType {
             DType::I16 => "i16",
             DType::I32 => "i32",
             DType::I64 => "i64",
+            DType::Bool => "bool",
         })
     }
 }
@@ -106,4 +116,9 @@ impl Element for i32 {
 
 impl Element for i64 {
     const DTYPE: DType = DType::I64;
+}
+
+/// A truth value's byte.
+impl Element for u8 {
+    const DTYPE: DType = DType::Bool;
 }

@@ -26,6 +26,10 @@ struct Barrier {
                      : "memory");
     }
 
+    DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
     DEVICE void arrive_in(int block) {
         asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(block, this)) : "memory");
     }

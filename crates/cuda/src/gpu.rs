@@ -1,6 +1,9 @@
 //! One card: its context, its limits and what is shared by all its streams.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
 
 use backfuse_core::{
     Error, Result,
@@ -45,6 +48,7 @@ pub struct Gpu {
     specs: Specs,
     context: sys::CUcontext,
     default_stream: OnceCell<Arc<Stream>>,
+    deterministic: AtomicBool,
     pub(crate) fault_record: u64,
     pub(crate) pool: Pool<Block>,
     pub(crate) functions: Functions,
@@ -125,6 +129,7 @@ impl Gpu {
             specs,
             context,
             default_stream: OnceCell::new(),
+            deterministic: AtomicBool::new(false),
             fault_record: 0,
             pool: Pool::default(),
             functions: Functions::default(),
@@ -148,6 +153,16 @@ impl Gpu {
     /// The card's limits.
     pub fn specs(&self) -> Specs {
         self.specs
+    }
+
+    /// Whether every op must repeat bit for bit.
+    pub fn is_deterministic(&self) -> bool {
+        self.deterministic.load(Ordering::Relaxed)
+    }
+
+    /// Sets [`Gpu::is_deterministic`] for the whole process.
+    pub fn set_deterministic(&self, deterministic: bool) {
+        self.deterministic.store(deterministic, Ordering::Relaxed);
     }
 
     /// Bytes that buffers hold on this card.

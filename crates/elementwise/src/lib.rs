@@ -12,7 +12,7 @@ mod sum;
 pub use arrange::{aligned_rows, as_matrix, concat, contiguous, realize, reshape};
 pub use l1::{SavedL1, l1_loss, l1_loss_backward};
 pub use map::{accumulate, cast, copy, discard_if_faulted, fill, full, functions::*, mul_assign};
-pub use random::randn;
+pub use random::{mix_seed, randn};
 pub use round::round_to_integers;
 pub use sort::{Key, sort_ids};
 pub use sum::{Reduction, mean, sum, sum_of_squares, sum_to};

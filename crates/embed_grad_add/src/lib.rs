@@ -92,7 +92,7 @@ fn rows_shape(
     options: Options,
 ) -> Result<Vec<usize>> {
     check.float(name, table)?;
-    check.require(!ids.dtype().is_float(), "ids", ids, "i16, i32 or i64")?;
+    check.require(ids.dtype().is_integer(), "ids", ids, "i16, i32 or i64")?;
     let [vocabulary, width] = check.axes(name, table, "[vocabulary, width]")?;
     // An id and a position share one sort key.
     check.require(

@@ -61,11 +61,12 @@ impl Device {
         })
     }
 
-    /// Makes the vendor's operators on an NPU repeat bit for bit, at some cost in speed. It holds for the whole
-    /// process. The other devices' ops repeat anyway.
+    /// Makes attention's backward on a GPU, and the vendor's operators on an NPU, repeat bit for bit, at some cost
+    /// in speed. It holds for the whole process. All other ops repeat anyway.
     pub fn set_deterministic(self, deterministic: bool) -> Result<()> {
         match self {
-            Device::Cpu | Device::Cuda(_) => Ok(()),
+            Device::Cpu => Ok(()),
+            Device::Cuda(ordinal) => Gpu::get(ordinal).map(|gpu| gpu.set_deterministic(deterministic)),
             Device::Ascend(ordinal) => Npu::get(ordinal)?.set_deterministic(deterministic),
         }
     }

@@ -11,6 +11,11 @@ impl Tensor {
         Tensor::from_bytes(bytemuck::cast_slice(values), shape, T::DTYPE, device)
     }
 
+    /// A copy of truth values, in row-major order.
+    pub fn from_bools(values: &[bool], shape: &[usize], device: Device) -> Result<Tensor> {
+        Tensor::from_bytes(bytemuck::cast_slice(values), shape, DType::Bool, device)
+    }
+
     /// A copy of elements of `dtype` in row-major order, given as their bytes.
     pub fn from_bytes(bytes: &[u8], shape: &[usize], dtype: DType, device: Device) -> Result<Tensor> {
         let numel = backfuse_core::Layout::count(shape)?;
@@ -22,6 +27,9 @@ impl Tensor {
                 got,
                 format_args!("{numel} for shape {shape:?}"),
             ));
+        }
+        if dtype == DType::Bool && bytes.iter().fold(0, |bits, byte| bits | byte) > 1 {
+            return Err(Error::argument("tensor", "values", "a byte above 1", "0 or 1 for each bool"));
         }
         let ctx = Context::current(device)?;
         let tensor = ctx.empty(shape, dtype)?;
@@ -86,6 +94,7 @@ impl Tensor {
             DType::I16 => bytes::<i16>(self),
             DType::I32 => bytes::<i32>(self),
             DType::I64 => bytes::<i64>(self),
+            DType::Bool => self.to_vec(),
         }
     }
 

@@ -20,7 +20,7 @@ use proptest::{prelude::*, sample::select};
 use crate::Op;
 
 /// Every op.
-pub static OPS: [Op; 35] = [
+pub static OPS: [Op; 38] = [
     loss::logits::PLAIN,
     loss::logits::UNREDUCED,
     loss::logits::OPTIONS,
@@ -45,6 +45,9 @@ pub static OPS: [Op; 35] = [
     swiglu::CLAMPED,
     swiglu::LINEAR,
     sdpa::OP,
+    sdpa::FULL,
+    sdpa::REPEATABLE,
+    sdpa::PACKED,
     embed::EMBEDDING,
     embed::GRADIENT,
     embed::FREQUENT,

@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod attention;
 mod autograd;
 mod bad_arguments;
 mod experts;

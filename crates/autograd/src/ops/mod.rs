@@ -20,7 +20,7 @@ pub use l1::l1_loss;
 pub use moe::{grouped_matmul, permute_tokens, route, unpermute_tokens};
 pub use norm::{add_rms_norm, gated_rms_norm, layer_norm, rms_norm};
 pub use rope::{rms_norm_rope, rope, rope_with};
-pub use sdpa::sdpa;
+pub use sdpa::{sdpa, sdpa_with};
 pub use swiglu::{geglu, glu, glu_linear, swiglu, swiglu_packed};
 pub use xent::{
     Head, cross_entropy, cross_entropy_with, linear_cross_entropy, linear_cross_entropy_with,

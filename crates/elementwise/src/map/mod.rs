@@ -135,6 +135,7 @@ impl<'a> Map<'a> {
             check.float("input", input)?;
             check.float("out", out)?;
         }
+        check.require(input.dtype() != DType::Bool, "input", input, "numbers")?;
         let fits = input.has_shape(out.shape())
             || broadcast_shapes(input.shape(), out.shape()).as_deref() == Some(out.shape());
         check.require(fits, "input", input, format_args!("a shape that broadcasts to {:?}", out.shape()))?;

@@ -16,7 +16,7 @@ const OP: &str = "round_to_integers";
 pub fn round_to_integers(ctx: &Context, input: &Tensor, dtype: DType) -> Result<Tensor> {
     let check = ctx.begin(OP, input);
     check.float("input", input)?;
-    check.option(!dtype.is_float(), "dtype", dtype, "i16, i32 or i64")?;
+    check.option(dtype.is_integer(), "dtype", dtype, "i16, i32 or i64")?;
     let (out, input) = (ctx.empty(input.shape(), dtype)?, aligned_flat(ctx, input)?);
     match ctx.backend() {
         Backend::Cpu => cpu::run(&input, &out)?,

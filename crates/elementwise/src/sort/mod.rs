@@ -36,7 +36,7 @@ pub fn sort_ids(
 ) -> Result<Tensor> {
     let check = ctx.begin(op, ids);
     check.require(
-        !ids.dtype().is_float() && ids.numel() < 1 << 31,
+        ids.dtype().is_integer() && ids.numel() < 1 << 31,
         "ids",
         ids,
         "fewer than 2^31 integers",

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use backfuse_cpu::{
     MatrixMut, parallel,
     product::{Left, Packing},
@@ -5,54 +7,109 @@ use backfuse_cpu::{
 };
 use backfuse_tensor::{Context, DType, Result, Tensor};
 
-use super::{Exponents, Heads, KEYS, QUERIES, Tiles, merge_heads};
-use crate::Problem;
+use super::{
+    KEYS, QUERIES, Tiles, blocks, by_sequence, cost, from_whole, merge_heads,
+    scores::{Exponents, Tile},
+};
+use crate::{Problem, Sequence};
 
-/// One task for each query head.
-pub fn forward(ctx: &Context, problem: &Problem, out: &Tensor, log_sums: &Tensor) -> Result<()> {
-    let (tiles, &Problem { queries, keys, size, .. }) = (Tiles::new(problem), problem);
-    let Tiles { packing, row_pitch, step_pitch, .. } = tiles;
-    let [q, k, v] = problem.inputs.each_ref().map(Heads::new);
-    let (q, k, v, out) = (q?, k?, v?, merge_heads(out)?);
-    let (block, tile) = (QUERIES * row_pitch, KEYS * QUERIES);
-    let lens = [keys * row_pitch, tiles.steps_len(keys), block, block, tile, tile, QUERIES * step_pitch];
-    let workers = tiles.workers(problem.batch * problem.heads);
-    let scratch = ctx.empty(&[workers, parallel::scratch_len(&lens)], DType::F32)?;
-    let (mut out, mut log_sums) = (out.write()?, log_sums.write()?);
-    let tasks = out.matrix().tiles(queries, size).zip(log_sums.elements::<f32>().chunks_mut(queries));
+/// Returns `[batch * queries, heads * 2]`: each query's largest exponent, and the log of its sum beside that. Their
+/// total would lose the second if a mask made the first huge.
+pub fn forward(ctx: &Context, problem: &Problem<'_>, out: &Tensor) -> Result<Tensor> {
+    let (tiles, out) = (Tiles::new(problem)?, merge_heads(out)?);
+    let statistics = ctx.empty(&[problem.batch * problem.queries, problem.heads * 2], DType::F32)?;
+    {
+        let mut writers = [out.write()?, statistics.write()?];
+        let [outs, statistics] = writers
+            .each_mut()
+            .map(|all| by_sequence(all.matrix(), &tiles.sequences, |sequence| &sequence.queries));
+        let mut tasks = Vec::new();
+        for ((sequence, out), statistics) in tiles.sequences.iter().zip(outs).zip(statistics) {
+            let piece = tiles.piece(sequence.queries.len(), cost(sequence));
+            let (first, pieces) =
+                (tasks.len(), out.tiles(piece, problem.value_size).zip(statistics.tiles(piece, 2)));
+            tasks.extend(pieces.map(|((query, _, out), (_, col, statistics))| Task {
+                sequence,
+                head: col / 2,
+                queries: query..query + out.rows(),
+                out,
+                statistics,
+            }));
+            // Later queries of a causal head cost more.
+            tasks[first..].reverse();
+        }
+        let workers = tiles.workers.min(tasks.len());
+        let scratch = ctx.empty(&[workers, parallel::scratch_len(&scratch_lens(&tiles))], DType::F32)?;
+        parallel::for_each_with_scratch(
+            workers,
+            scratch.write()?.elements(),
+            tasks.into_iter(),
+            |scratch, task| {
+                attend(&tiles, scratch, task);
+            },
+        );
+    }
+    Ok(statistics)
+}
 
-    parallel::for_each_with_scratch(
-        workers,
-        scratch.write()?.elements(),
-        tasks,
-        |scratch, ((row, col, out), log_sums)| {
-            let [key_rows, value_steps, staging, across, scores, weights, sums] =
-                parallel::carve(scratch, lens);
-            let (batch, head) = (row / queries, col / size);
-            packing.pack_rows(k.tokens(batch, head / problem.group(), 0..keys), key_rows, row_pitch);
-            packing.pack_steps(v.tokens(batch, head / problem.group(), 0..keys), value_steps, step_pitch);
-            for (block, (_, out)) in tiles.query_blocks().zip(out.bands(QUERIES)) {
-                let mut running =
-                    Running { max: [f32::MIN; QUERIES], total: [0.0; QUERIES], sums, pitch: step_pitch };
-                running.sums.fill(0.0);
-                tiles.pack_across(q.tokens(batch, head, block.clone()), staging, across);
-                for keys in tiles.key_blocks(&block) {
-                    tiles.score(key_rows, &keys, across, block.len(), scores);
-                    let exponents = tiles.exponents(scores, &block, &keys);
-                    simd::run(Stores::Cached, Weigh { packing, exponents, weights, running: &mut running });
-                    tiles.add_weighted(
-                        Left::steps(weights, QUERIES),
-                        block.len(),
-                        value_steps,
-                        &keys,
-                        running.sums,
-                    );
-                }
-                simd::run(Stores::Cached, Finish { running, out, log_sums: &mut log_sums[block] });
-            }
-        },
-    );
-    Ok(())
+/// Some queries of one head.
+struct Task<'a> {
+    sequence: &'a Sequence,
+    head: usize,
+    queries: Range<usize>,
+    out: MatrixMut<'a>,
+    statistics: MatrixMut<'a>,
+}
+
+/// In the order in which `attend` names them.
+fn scratch_lens(tiles: &Tiles<'_>) -> [usize; 8] {
+    let (block, tile, keys) = (QUERIES * tiles.row_pitch, KEYS * QUERIES, tiles.most_keys);
+    [
+        keys * tiles.row_pitch,
+        tiles.steps_len(keys),
+        block,
+        block,
+        tile,
+        tile,
+        Tile::SPARE,
+        QUERIES * tiles.step_pitch,
+    ]
+}
+
+fn attend(
+    tiles: &Tiles<'_>,
+    scratch: &mut [f32],
+    Task { sequence, head, queries, out, statistics }: Task<'_>,
+) {
+    let &Tiles { problem, packing, row_pitch, step_pitch, .. } = tiles;
+    let [key_rows, value_steps, staging, across, scores, weights, spare, sums] =
+        parallel::carve(scratch, scratch_lens(tiles));
+    let keys = from_whole(sequence.keys_for(&queries), KEYS);
+    let [k, v] = [&tiles.k, &tiles.v]
+        .map(|heads| heads.tokens(sequence.batch, head / problem.group(), sequence.keys.start, &keys));
+    packing.pack_rows(k, key_rows, row_pitch);
+    packing.pack_steps(v, value_steps, step_pitch);
+    let results = out.bands(QUERIES).zip(statistics.bands(QUERIES));
+    for (block, ((_, out), (_, statistics))) in blocks(queries, QUERIES).zip(results) {
+        let mut running =
+            Running { max: [f32::MIN; QUERIES], total: [0.0; QUERIES], sums, pitch: step_pitch };
+        running.sums.fill(0.0);
+        let q = tiles.q.tokens(sequence.batch, head, sequence.queries.start, &block);
+        tiles.pack_across(q, staging, across);
+        for (tile, keys) in tiles.row_of_tiles((sequence, head), block, &keys) {
+            tiles.score(key_rows, &keys, across, q, scores);
+            let exponents = tile.exponents(scores, spare);
+            simd::run(Stores::Cached, Weigh { packing, exponents, weights, running: &mut running });
+            tiles.add_weighted(
+                Left::steps(weights, QUERIES),
+                [q.rows, v.cols],
+                value_steps,
+                &keys,
+                running.sums,
+            );
+        }
+        simd::run(Stores::Cached, Finish { running, boost: problem.boost(), out, statistics });
+    }
 }
 
 /// The online softmax of a block of queries.
@@ -91,7 +148,11 @@ impl Kernel for Weigh<'_, '_> {
                 let even = (exponents.get(vectors, key, query) - max).exp2();
                 let odd = (exponents.get(vectors, key + 1, query) - max).exp2();
                 total += even + odd;
-                packing.put_steps(vectors, (weights, QUERIES), (key, query), [even, odd]);
+                let kept = [
+                    exponents.if_kept(vectors, key, query, even),
+                    exponents.if_kept(vectors, key + 1, query, odd),
+                ];
+                packing.put_steps(vectors, (weights, QUERIES), (key, query), kept);
             }
             total = lanes.load(&running.total[..]).mul_add(shrink, total);
             lanes.keep(&mut running.total, total);
@@ -107,18 +168,20 @@ impl Kernel for Weigh<'_, '_> {
 
 struct Finish<'a> {
     running: Running<'a>,
+    boost: f32,
     out: MatrixMut<'a>,
-    log_sums: &'a mut [f32],
+    statistics: MatrixMut<'a>,
 }
 
 impl Kernel for Finish<'_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, vectors: Vectors<S>) {
         let Running { max, total, sums, pitch } = self.running;
-        for (query, log_sum) in self.log_sums.iter_mut().enumerate() {
-            let sees_nothing = total[query] == 0.0;
-            *log_sum = if sees_nothing { f32::INFINITY } else { max[query] + total[query].log2() };
-            let factor = if sees_nothing { 0.0 } else { total[query].recip() };
+        for query in 0..self.out.rows() {
+            let (sees_nothing, mut statistics) = (total[query] == 0.0, self.statistics.row(query));
+            statistics.set(0, max[query]);
+            statistics.set(1, if sees_nothing { f32::INFINITY } else { total[query].log2() });
+            let factor = if sees_nothing { 0.0 } else { self.boost / total[query] };
             vectors.convert(sums[query * pitch..].as_ref().into(), factor, &mut self.out.row(query));
         }
     }

@@ -29,17 +29,19 @@ pub struct Mask {
 
 impl Mask {
     pub fn new(mask: Option<Tensor>, sparse_mode: i64, window: [i64; 2], scores: [usize; 4]) -> Result<Self> {
-        require!((0..=3).contains(&sparse_mode), "the stand-in lacks sparse mode {sparse_mode}");
+        require!((0..=4).contains(&sparse_mode), "the stand-in lacks sparse mode {sparse_mode}");
         let [batch, _, queries, keys] = scores;
         let Some(mask) = mask else {
             return Ok(Self { source: Source::Nothing, before: UNLIMITED, after: UNLIMITED, scores });
         };
         mask.require_dtype(&[DType::Bool, DType::U8])?;
+        let shift = keys as i64 - queries as i64;
         let [before, after] = match sparse_mode {
             0 => window.map(|tokens| tokens.clamp(-UNLIMITED, UNLIMITED)),
             1 => [UNLIMITED; 2],
             2 => [UNLIMITED, 0],
-            _ => [UNLIMITED, keys as i64 - queries as i64],
+            3 => [UNLIMITED, shift],
+            _ => [window[0].min(UNLIMITED) - shift, window[1].min(UNLIMITED) + shift],
         };
         let holds_scores = before + after >= 0 && -before < keys as i64 && -after < queries as i64;
         require!(holds_scores, "preTokens {before} and nextTokens {after} leave no score");

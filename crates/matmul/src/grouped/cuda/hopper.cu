@@ -8,8 +8,6 @@
 constexpr int CLUSTER = CLUSTER_ROWS * CLUSTER_COLS, PANEL_BYTES = 64 * 128, CONSUMER_WARPS = 8;
 static_assert(TILE_ROWS == 128 * CLUSTER_ROWS && TILE_COLS == 256 * CLUSTER_COLS && THREADS == 32 * (CONSUMER_WARPS + 2));
 
-struct alignas(64) TensorMap { u64 opaque[16]; };
-
 struct Shared {
     struct Stage { char left[2][PANEL_BYTES], right[4][PANEL_BYTES]; } stages[STAGES];
     // Two buffers of 16 × 64 results for each warp.
@@ -24,14 +22,6 @@ extern __shared__ __align__(1024) char shared_memory[];
 DEVICE Shared& shared() { return *(Shared*)shared_memory; }
 
 DEVICE int block_rank() { return blockIdx.x % CLUSTER; }
-
-// The stage that is next, and the parity of its phase.
-struct Cursor {
-    int stage = 0, parity = 0;
-    DEVICE void advance() {
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    }
-};
 
 // This block's part of a tile.
 struct Part {
@@ -90,7 +80,7 @@ DEVICE void produce(const Problem& problem, const TensorMap& left, const TensorM
     const int down = block_rank() % CLUSTER_ROWS, across = block_rank() / CLUSTER_ROWS;
     const u16 same_rows = (CLUSTER_COLS == 1 ? 1 : 1 + (1 << CLUSTER_ROWS)) << down;
     const u16 same_cols = ((1 << CLUSTER_ROWS) - 1) << (across * CLUSTER_ROWS);
-    Cursor cursor;
+    Cursor<STAGES> cursor;
     Part part;
     for (int round = 0; part.take(problem, round, true); round++) {
         const Job& job = part.job;
@@ -121,51 +111,21 @@ DEVICE void produce(const Problem& problem, const TensorMap& left, const TensorM
     }
 }
 
-// sums[64 × 256] = left[64 × 16] · right[16 × 256], plus the sums so far if it `adds`.
-template <bool LEFT_TRANSPOSED, bool RIGHT_TRANSPOSED>
-DEVICE void multiply_wide(float (&sums)[128], u64 left, u64 right, int adds) {
-#define THIRTY_TWO(at) EIGHT(at), EIGHT(at + 8), EIGHT(at + 16), EIGHT(at + 24)
-#define MULTIPLY(TYPE) \
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %130, 0;" \
-                 "wgmma.mma_async.sync.aligned.m64n256k16.f32." TYPE "." TYPE \
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15," \
-                 " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31," \
-                 " %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47," \
-                 " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63," \
-                 " %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79," \
-                 " %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95," \
-                 " %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111," \
-                 " %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}," \
-                 " %128, %129, adds, 1, 1, %131, %132; }" \
-                 : THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64), THIRTY_TWO(96) \
-                 : "l"(left), "l"(right), "r"(adds), "n"(int(LEFT_TRANSPOSED)), "n"(int(RIGHT_TRANSPOSED)))
-    if constexpr (SAME<T, bf16>) MULTIPLY("bf16");
-    else MULTIPLY("f16");
-#undef MULTIPLY
-}
-
 // Writes the warp's 16 rows, from `row` of its group's part of the result, through the copy engine.
 DEVICE void store_panels(const TensorMap& out, const Part& part, int row, const float (&sums)[128]) {
     const int lane = threadIdx.x % 32;
     UNROLL for (int panel = 0; panel < 4; panel++) {
-        const u32 buffer = shared_address(shared().results[threadIdx.x / 32][panel % 2]);
+        char* buffer = shared().results[threadIdx.x / 32][panel % 2];
         if (lane == 0) asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
         __syncwarp();
-        UNROLL for (int square = 0; square < 4; square++) {
-            const float* own = &sums[panel * 32 + square * 8];
-            const auto pair = [&](int i) { return narrow_pair<T>(own[i], own[i + 1]); };
-            const u32 to = buffer + lane % 16 * 128 + ((square * 2 + lane / 16) ^ lane % 8) * 16;
-            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pair(0)),
-                         "r"(pair(2)), "r"(pair(4)), "r"(pair(6))
-                         : "memory");
-        }
-        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+        store_panel(buffer, &sums[panel * 32]);
+        publish_writes();
         __syncwarp();
         if (lane == 0)
             asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
                          "cp.async.bulk.commit_group;"
                          ::"l"(&out), "r"(part.corner.y + panel * 64), "r"(FORM == DEPTH ? row : part.job.begin + row),
-                         "r"(FORM == DEPTH ? part.job.group : 0), "r"(buffer)
+                         "r"(FORM == DEPTH ? part.job.group : 0), "r"(shared_address(buffer))
                          : "memory");
     }
 }
@@ -178,7 +138,7 @@ DEVICE void consume(const Problem& problem, const TensorMap& out) {
         if (lane < CLUSTER) shared().emptied[stage].arrive_in(lane);
     };
     float sums[128];
-    Cursor cursor;
+    Cursor<STAGES> cursor;
     Part part;
     for (int round = 0; part.take(problem, round, lane == 0); round++) {
         const int top = part.top(warp / 4), rows = problem.out_rows(part.job) - top;
@@ -195,7 +155,7 @@ DEVICE void consume(const Problem& problem, const TensorMap& out) {
             shared().filled[cursor.stage].wait(cursor.parity);
             begin_products();
             UNROLL for (int i = 0; i < 4; i++)
-                multiply_wide<LEFT_TRANSPOSED, RIGHT_TRANSPOSED>(
+                multiply_async<LEFT_TRANSPOSED, RIGHT_TRANSPOSED>(
                     sums, describe(stage.left[warp / 4], i * (LEFT_TRANSPOSED ? 16 * 128 : 32), PANEL_BYTES),
                     describe(stage.right[0], i * (RIGHT_TRANSPOSED ? 16 * 128 : 32), PANEL_BYTES), i > 0 || step > 0);
             end_products();

@@ -103,26 +103,17 @@ pub(super) fn run(ctx: &Context, stream: &Arc<Stream>, pass: &Pass) -> Result<()
     launch(most_tiles.min(specs.processors / cluster) * cluster, [&maps[0], &maps[1], &maps[2]])
 }
 
-/// The stride of an axis of length 1 may be anything, but the driver wants it aligned.
-fn stride(tensor: &Tensor, axis: usize) -> usize {
-    if tensor.shape()[axis] == 1 {
-        tensor.layout().span().next_multiple_of(8)
-    } else {
-        tensor.strides()[axis]
-    }
-}
-
 /// A matrix as the 64 rows from each of its rows on. The kernel asks only for rows that exist.
 fn windows(stream: &Arc<Stream>, matrix: &Tensor) -> Result<TensorMap> {
-    let shape = [matrix.shape()[0], 64, matrix.shape()[1]];
-    TensorMap::new(stream.gpu(), matrix.address(stream)?, shape, [stride(matrix, 0); 2], 64)
+    let (shape, pitch) = ([matrix.shape()[0], 64, matrix.shape()[1]], matrix.strides()[0]);
+    // A single row may have any pitch.
+    let pitch = if shape[0] == 1 { shape[2].next_multiple_of(8) } else { pitch };
+    TensorMap::new(stream.gpu(), matrix.address(stream)?, &shape, &[pitch, pitch, 1], 64)
 }
 
 /// One matrix, or a stack of them.
 fn matrices(stream: &Arc<Stream>, tensor: &Tensor, box_rows: u32) -> Result<TensorMap> {
     let stack =
         if let &[rows, cols] = tensor.shape() { &tensor.broadcast_to(&[1, rows, cols])? } else { tensor };
-    let (shape, strides) =
-        (std::array::from_fn(|axis| stack.shape()[axis]), [stride(stack, 0), stride(stack, 1)]);
-    TensorMap::new(stream.gpu(), stack.address(stream)?, shape, strides, box_rows)
+    TensorMap::new(stream.gpu(), stack.address(stream)?, stack.shape(), stack.strides(), box_rows)
 }

@@ -12,30 +12,14 @@ constexpr int THREADS = WARPS * 32, ROWS = WARPS * 16;
 // A tile is moved in 16-byte chunks.
 constexpr int CHUNK = 16 / sizeof(T), ROW_CHUNKS = SIZE / CHUNK;
 
-extern __shared__ __align__(1024) char shared_memory[];
-
-DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int warp_row() { return threadIdx.x / 32 * 16; }
-
-// 16 rows × WIDTH columns across a warp, in the layout of the matrix units' accumulators.
-template <int WIDTH> struct Fragment {
-    static constexpr int COUNT = WIDTH / 2;
-    float values[COUNT];
-
-    DEVICE float& operator[](int i) { return values[i]; }
-    DEVICE float operator[](int i) const { return values[i]; }
-    // A thread holds two rows; `half` says which of them element i is in.
-    static DEVICE int half(int i) { return i / 2 % 2; }
-    static DEVICE int col(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
-};
-
-DEVICE int thread_row(int half) { return warp_row() + lane() / 4 + half * 8; }
+DEVICE int thread_row(int half) { return warp_row() + Fragment<COLS>::row(half); }
 
 // Waits for every thread's copies, and for every thread to be done with the tiles before them.
 DEVICE void await_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 #if __CUDA_ARCH__ == 900
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    publish_writes();
 #endif
     __syncthreads();
 }
@@ -66,13 +50,12 @@ template <int HEIGHT> struct Tile {
     }
 };
 
-// Writes each of the thread's two rows, times its factor, to `tokens[start..end]`.
-DEVICE void store_rows(Rows<T> tokens, int start, int end, int size, const Fragment<SIZE>& sums,
-                       const float (&factors)[2]) {
+// Writes each of the thread's two rows to `tokens[start..end]`.
+DEVICE void store_rows(Rows<T> tokens, int start, int end, int size, const Fragment<SIZE>& sums) {
     UNROLL for (int i = 0; i < sums.COUNT; i += 2) {
         const int row = start + thread_row(sums.half(i)), col = sums.col(i);
         if (row >= end || col >= size) continue;
-        const Floats<2> pair = {sums[i] * factors[sums.half(i)], sums[i + 1] * factors[sums.half(i)]};
+        const Floats<2> pair = {sums[i], sums[i + 1]};
         if constexpr (ALIGNED) {
             store(tokens[row] + col, pair);
         } else {
@@ -81,16 +64,3 @@ DEVICE void store_rows(Rows<T> tokens, int start, int end, int size, const Fragm
         }
     }
 }
-
-// Scores rounded to T, which in this order are the matrix units' left operand.
-struct RoundedWeights {
-    u32 words[COLS / 4];
-
-    DEVICE RoundedWeights(const Fragment<COLS>& scores) {
-        UNROLL for (int i = 0; i < COLS / 4; i++) {
-            words[i] = narrow_pair<T>(scores[2 * i], scores[2 * i + 1]);
-            // Pins the conversion before the fence of an asynchronous product.
-            asm volatile("" : "+r"(words[i]));
-        }
-    }
-};

@@ -1,7 +1,7 @@
 // The engine for 16-bit types on any supported card: one warp's tensor-core instructions.
 
 constexpr int LOCKSTEP_ROWS = 16;
-using Weights = RoundedWeights;
+using Weights = Rounded<COLS>;
 
 DEVICE void score(Fragment<COLS>& scores, Tile<ROWS> resident, Tile<COLS> streamed) {
     scores = {};

@@ -1,0 +1,164 @@
+//! 16-bit types on Hopper, after FlashAttention-3 (Shah et al., 2024): the bulk copy engine feeds warpgroups that
+//! take turns on the matrix units.
+
+use std::sync::Arc;
+
+use backfuse_cuda::{Arg, Grid, MATRIX_UNITS, Program, Source, Specs, Stream, TensorMap};
+use backfuse_elementwise::full;
+use backfuse_tensor::{Context, DType, Result, Tensor};
+
+use super::{FRAGMENTS, PLACES, Side, grads_arg};
+use crate::{BackwardPass, Problem};
+
+const PIPELINE: (&str, &str) = ("pipeline.cuh", include_str!("pipeline.cuh"));
+static FORWARD: Source =
+    Source(&[MATRIX_UNITS, FRAGMENTS, PLACES, PIPELINE, ("forward.cu", include_str!("forward.cu"))]);
+static BACKWARD: Source =
+    Source(&[MATRIX_UNITS, FRAGMENTS, PLACES, PIPELINE, ("backward.cu", include_str!("backward.cu"))]);
+
+const SHARED_BYTES: usize = Specs::H100.shared_memory;
+
+/// A sequence with fewer, on average, would leave most of each tile empty.
+const FEWEST_QUERIES: usize = 64;
+
+/// The sums of q's gradient for one step of backward.
+const SHARE: usize = 2 * 64 * 64;
+
+fn tune(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |it| it.parse().unwrap())
+}
+
+pub fn takes(stream: &Stream, problem: &Problem<'_>) -> bool {
+    let is_plain = problem.mask.is_none() && problem.softcap.is_none() && problem.dropout.is_none();
+    stream.gpu().specs().wgmma
+        && is_plain
+        && (1e-30..=1e30).contains(&problem.scale)
+        && problem.inputs.iter().all(can_map)
+        && problem.batch * problem.queries >= FEWEST_QUERIES * problem.sequence_count()
+}
+
+/// Whether the bulk copy engine can fetch these heads into a tile.
+pub fn can_map(heads: &Tensor) -> bool {
+    let (size, repeats) =
+        (heads.shape()[3], heads.layout().axes().any(|(len, stride)| len > 1 && stride == 0));
+    heads.dtype() != DType::F32 && size.is_multiple_of(8) && size <= 128 && !repeats
+}
+
+struct Plan {
+    program: Program,
+    /// A job's tokens, 64 for each warpgroup that multiplies.
+    rows: usize,
+    /// A step's.
+    cols: usize,
+}
+
+impl Plan {
+    fn new(
+        source: &'static Source,
+        dtype: DType,
+        size: usize,
+        [consumers, cols, stages]: [usize; 3],
+    ) -> Plan {
+        let program = Program::new(source)
+            .dtype("T", dtype)
+            .number("SIZE", size)
+            .number("CONSUMERS", consumers)
+            .number("COLS", cols)
+            .number("STAGES", stages)
+            .number("SHARED_BYTES", SHARED_BYTES);
+        Plan { program, rows: 64 * consumers, cols }
+    }
+
+    /// With small heads the softmax takes as long as the products, and a third warpgroup hides more of it.
+    fn forward(dtype: DType, size: usize, is_long: bool) -> Plan {
+        match size {
+            ..=64 => Plan::new(&FORWARD, dtype, 64, [if is_long { 3 } else { 2 }, 128, 3]),
+            _ => Plan::new(&FORWARD, dtype, 128, [2, 128, 2]),
+        }
+    }
+
+    fn backward(dtype: DType, size: usize, with_queries: bool) -> Plan {
+        let (size, stages) = if size <= 64 { (64, 2) } else { (128, 3) };
+        let plan = Plan::new(&BACKWARD, dtype, size, [2, SHARE / size, stages]);
+        Plan { program: plan.program.number("SHARES", with_queries), ..plan }
+    }
+
+    fn grid(&self, stream: &Stream, jobs: usize) -> Grid {
+        let blocks = jobs.min(stream.gpu().specs().processors);
+        Grid { shared_memory: SHARED_BYTES, ..Grid::early(blocks, 2 * self.rows + 128) }
+    }
+}
+
+pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
+    let regimes =
+        [(64, false), (64, true), (128, true)].into_iter().filter(|_| specs.wgmma && dtype != DType::F32);
+    let plans = regimes
+        .flat_map(|(size, flag)| [Plan::forward(dtype, size, flag), Plan::backward(dtype, size, flag)]);
+    plans.map(|plan| plan.program).collect()
+}
+
+fn map(stream: &Arc<Stream>, heads: &Tensor, box_rows: usize) -> Result<TensorMap> {
+    TensorMap::new(stream.gpu(), heads.address(stream)?, heads.shape(), heads.strides(), box_rows as u32)
+}
+
+pub fn forward(
+    ctx: &Context,
+    stream: &Arc<Stream>,
+    problem: &Problem<'_>,
+    out: &Tensor,
+    log_sums: &Tensor,
+) -> Result<()> {
+    let [q, k, v] = &problem.inputs;
+    let is_long = problem.batch * problem.queries >= tune("LONG", 1024) * problem.sequence_count();
+    let plan = Plan::forward(q.dtype(), problem.size.max(problem.value_size), is_long);
+    let jobs = problem.tiles(Side::Queries, plan.rows);
+    let grid = plan.grid(stream, jobs);
+    let drawn = (jobs > grid.blocks).then(|| full(ctx, &[1], DType::F32, 0.0)).transpose()?;
+    let args: &[&dyn Arg] = &[
+        &[map(stream, q, plan.rows)?, map(stream, k, plan.cols)?, map(stream, v, plan.cols)?],
+        &problem.arg(stream, Side::Queries, [tune("FS", 8) << 20, tune("FL", 16) << 20])?,
+        &(Tensor::optional_address_mut(drawn.as_ref(), stream)?, jobs),
+        &(out.heads_arg_mut(stream)?, log_sums.address_mut(stream)?),
+    ];
+    // SAFETY: the maps keep reads within the inputs, and the results have a row for each query.
+    unsafe { stream.launch(&plan.program, c"attend", grid, args) }
+}
+
+/// Makes k's and v's gradients if they are wanted, and q's only `with_queries`.
+pub fn backward(
+    ctx: &Context,
+    stream: &Arc<Stream>,
+    problem: &Problem<'_>,
+    pass: &BackwardPass<'_>,
+    with_queries: bool,
+) -> Result<()> {
+    let [q, k, v] = &problem.inputs;
+    let plan = Plan::backward(q.dtype(), problem.size.max(problem.value_size), with_queries);
+    let (jobs, tiles) = (problem.tiles(Side::Keys, plan.rows), problem.tiles(Side::Queries, plan.cols));
+    let (drawn, statistics) = (ctx.empty(&[1], DType::I32)?, ctx.empty(&[tiles, 2, plan.cols], DType::F32)?);
+    let sums = with_queries.then(|| ctx.empty(&[tiles, SHARE], DType::F32)).transpose()?;
+    let maps = [(q, plan.cols), (k, plan.rows), (v, plan.rows), (&pass.upstream, plan.cols)];
+    let [q, k, v, upstream] = maps.map(|(heads, rows)| map(stream, heads, rows));
+    let tensors = (
+        ([pass.upstream.heads_arg(stream)?, pass.out.heads_arg(stream)?], grads_arg(stream, pass)?),
+        [
+            pass.statistics.address(stream)?,
+            statistics.address_mut(stream)?,
+            Tensor::optional_address_mut(sums.as_ref(), stream)?,
+        ],
+    );
+    let tickets = (drawn.address_mut(stream)?, jobs);
+    let by_keys = problem.arg(stream, Side::Keys, [tune("BS", 16) << 20, tune("BL", 32) << 20])?;
+    let (in_order, by_tiles) = (problem.arg(stream, Side::Queries, [0; 2])?, Grid::early(tiles, 256));
+    let args: &[&dyn Arg] = &[&[q?, k?, v?, upstream?], &by_keys, &tickets, &tensors];
+    // SAFETY: the maps keep reads within the inputs, and the scratch has an element for each tile of queries. The
+    // first kernel sets it up, and the counter too.
+    unsafe {
+        stream.launch(&plan.program, c"prepare_grads", by_tiles, &[&in_order, &tickets, &tensors])?;
+        stream.launch(&plan.program, c"attend_grads", plan.grid(stream, jobs), args)?;
+        if with_queries {
+            stream.launch(&plan.program, c"finish_grads", by_tiles, &[&in_order, &tensors])?;
+        }
+    }
+    Ok(())
+}
