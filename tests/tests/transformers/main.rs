@@ -1,15 +1,12 @@
 //! Our ops beside the layers of transformers, which `layers.py` runs. A misread formula could otherwise hide in
 //! both a kernel and its reference.
 
+mod attention;
 mod ours;
-
-use std::{
-    collections::BTreeSet,
-    process::{Command, Stdio},
-};
+mod peer;
 
 use backfuse::{BackwardOptions, DType, Device, Result, Tensor, Var};
-use safetensors::{Dtype, SafeTensors};
+use safetensors::SafeTensors;
 
 /// Layers that round where we do, so that their bf16 results differ only where f32 rounding tips the balance.
 const ROUNDED_ALIKE: [&str; 10] = [
@@ -27,15 +24,9 @@ const ROUNDED_ALIKE: [&str; 10] = [
 
 #[test]
 fn outputs_and_gradients_match_the_models_own_layers() {
-    let output = Command::new("python3")
-        .args(["-c", include_str!("layers.py")])
-        .stderr(Stdio::inherit())
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "layers.py failed");
-    let file = SafeTensors::deserialize(&output.stdout).unwrap();
-    let cases: BTreeSet<_> =
-        file.names().into_iter().filter_map(|name| name.strip_suffix("/input0")).collect();
+    let bytes = peer::run_python(include_str!("layers.py"));
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let cases = peer::cases(&file);
     assert!(ROUNDED_ALIKE.iter().all(|layer| cases.contains(&*format!("{layer}/bf16"))));
     for device in backfuse_tests::devices().unwrap() {
         for case in &cases {
@@ -45,15 +36,7 @@ fn outputs_and_gradients_match_the_models_own_layers() {
 }
 
 fn compare(file: &SafeTensors<'_>, case: &str, device: Device) -> Result<()> {
-    let read = |role: &str| -> Result<Vec<_>> {
-        let views = (0..).map_while(|index| file.tensor(&format!("{case}/{role}{index}")).ok());
-        let dtype = |stored| match stored {
-            Dtype::F32 => DType::F32,
-            Dtype::BF16 => DType::Bf16,
-            _ => DType::I64,
-        };
-        views.map(|view| Tensor::from_bytes(view.data(), view.shape(), dtype(view.dtype()), device)).collect()
-    };
+    let read = |role| peer::read(file, case, role, device);
     let leaf = |input: Tensor| {
         if input.dtype().is_float() { Var::from(input).trainable() } else { Ok(input.into()) }
     };
@@ -74,10 +57,7 @@ fn compare(file: &SafeTensors<'_>, case: &str, device: Device) -> Result<()> {
             assert_eq!((got.shape(), got.dtype()), (expected.shape(), expected.dtype()), "{place}");
             let (is_bf16, got, expected) =
                 (got.dtype() == DType::Bf16, got.to_f32_vec()?, expected.to_f32_vec()?);
-            let length =
-                |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>().sqrt();
-            let error = length(&mut got.iter().zip(&expected).map(|(a, b)| a - b))
-                / length(&mut expected.iter().copied());
+            let error = peer::relative_error(&got, &expected);
             // transformers takes angles of some hundreds in f32, and rounds each bf16 step.
             assert!(error <= if is_bf16 { 1.0 / 128.0 } else { 2e-5 }, "{place} is off by {error}");
             if is_bf16 && role == "output" && ROUNDED_ALIKE.contains(&layer) {

@@ -54,6 +54,9 @@ pub struct Options {
     /// Seeds the adapter and the order of the data
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// Repeat bit for bit on an accelerator too, at some cost in speed
+    #[arg(long)]
+    deterministic: bool,
     /// Take the sequences in the file's order
     #[arg(long)]
     no_shuffle: bool,
@@ -67,6 +70,9 @@ pub fn run(options: &Options) -> Result<()> {
     let Setup { source, device, mut model, corpus } =
         Setup::new(&options.model, &text, (options.seq_len, 128), options.dtype, options.device)?;
     drop(text);
+    if options.deterministic {
+        device.set_deterministic(true)?;
+    }
     model.lora = (!options.full)
         .then(|| Lora::new(&model.config, options.lora_rank.get(), options.seed, options.dtype, device))
         .transpose()?;

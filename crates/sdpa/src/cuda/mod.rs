@@ -69,14 +69,15 @@ impl Problem<'_> {
         }
     }
 
-    /// Device code's `Problem`. A section, and the last one, stream `section_bytes` of 16-bit or f32 inputs.
-    fn arg(&self, stream: &Arc<Stream>, side: Side, section_bytes: [usize; 2]) -> Result<impl Arg> {
+    /// The tokens, counted once for each head that has jobs, whose streamed inputs fill `bytes` of the cache.
+    fn section(&self, side: Side, bytes: usize) -> usize {
+        let tokens = bytes / ((self.size + self.value_size) * self.inputs[0].dtype().size());
+        if side == Side::Queries { tokens * self.group() } else { tokens / self.group() }
+    }
+
+    /// Device code's `Problem`, with the tokens of a section and of the last one.
+    fn arg(&self, stream: &Arc<Stream>, sections: [usize; 2]) -> Result<impl Arg> {
         let Problem { heads, key_heads, queries, keys, size, value_size, window, scale, .. } = *self;
-        let token_bytes = (size + value_size) * self.inputs[0].dtype().size();
-        let sections = section_bytes.map(|bytes| match side {
-            Side::Queries => bytes / token_bytes * self.group(),
-            Side::Keys => bytes / token_bytes / self.group(),
-        });
         let sizes = [self.sequence_count(), heads, key_heads, queries, keys, size, value_size];
         let band = [window.before, window.after, self.is_bottom_right.into()];
         let table = Tensor::optional_address(self.packed.map(|packed| &packed.table), stream)?;

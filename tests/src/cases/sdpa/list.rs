@@ -120,7 +120,7 @@ fn cases(dtype: DType) -> Vec<Arc<dyn Case>> {
         }));
     }
     cases.push(
-        wide.with(|it| (it.group, it.queries, it.keys, it.options.window) = (1, 1100, 1100, window(50, 0))),
+        wide.with(|it| (it.group, it.queries, it.keys, it.options.window) = (1, 2100, 2100, window(20, 0))),
     );
     cases.extend([-0.3, 2.0].map(|scale| base.with(|it| it.options.scale = Some(scale))));
     let sizes = [(32, 5), (24, 72), (192, 128), (16, 8), (8, 0)];

@@ -24,9 +24,8 @@ const FEWEST_QUERIES: usize = 64;
 /// The sums of q's gradient for one step of backward.
 const SHARE: usize = 2 * 64 * 64;
 
-fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |it| it.parse().unwrap())
-}
+/// From this many queries a sequence on, tiles of 192 waste little.
+const LONG: usize = 2048;
 
 pub fn takes(stream: &Stream, problem: &Problem<'_>) -> bool {
     let is_plain = problem.mask.is_none() && problem.softcap.is_none() && problem.dropout.is_none();
@@ -34,7 +33,11 @@ pub fn takes(stream: &Stream, problem: &Problem<'_>) -> bool {
         && is_plain
         && (1e-30..=1e30).contains(&problem.scale)
         && problem.inputs.iter().all(can_map)
-        && problem.batch * problem.queries >= FEWEST_QUERIES * problem.sequence_count()
+        && mean_queries(problem) >= FEWEST_QUERIES
+}
+
+fn mean_queries(problem: &Problem<'_>) -> usize {
+    problem.batch * problem.queries / problem.sequence_count()
 }
 
 /// Whether the bulk copy engine can fetch these heads into a tile.
@@ -109,14 +112,14 @@ pub fn forward(
     log_sums: &Tensor,
 ) -> Result<()> {
     let [q, k, v] = &problem.inputs;
-    let is_long = problem.batch * problem.queries >= tune("LONG", 1024) * problem.sequence_count();
+    let is_long = mean_queries(problem) >= LONG;
     let plan = Plan::forward(q.dtype(), problem.size.max(problem.value_size), is_long);
     let jobs = problem.tiles(Side::Queries, plan.rows);
     let grid = plan.grid(stream, jobs);
     let drawn = (jobs > grid.blocks).then(|| full(ctx, &[1], DType::F32, 0.0)).transpose()?;
     let args: &[&dyn Arg] = &[
         &[map(stream, q, plan.rows)?, map(stream, k, plan.cols)?, map(stream, v, plan.cols)?],
-        &problem.arg(stream, Side::Queries, [tune("FS", 8) << 20, tune("FL", 16) << 20])?,
+        &problem.arg(stream, [4 << 20, 8 << 20].map(|bytes| problem.section(Side::Queries, bytes)))?,
         &(Tensor::optional_address_mut(drawn.as_ref(), stream)?, jobs),
         &(out.heads_arg_mut(stream)?, log_sums.address_mut(stream)?),
     ];
@@ -148,8 +151,11 @@ pub fn backward(
         ],
     );
     let tickets = (drawn.address_mut(stream)?, jobs);
-    let by_keys = problem.arg(stream, Side::Keys, [tune("BS", 16) << 20, tune("BL", 32) << 20])?;
-    let (in_order, by_tiles) = (problem.arg(stream, Side::Queries, [0; 2])?, Grid::early(tiles, 256));
+    // The sums of q's gradient need as much of the cache again. The last section has a job for every block.
+    let [section, last] = [4 << 20, 16 << 20].map(|bytes| problem.section(Side::Keys, bytes));
+    let (two_heads, wave) = (2 * mean_queries(problem), stream.gpu().specs().processors * plan.rows);
+    let by_keys = problem.arg(stream, [section.max(two_heads), last.max(two_heads).max(wave)])?;
+    let (in_order, by_tiles) = (problem.arg(stream, [0; 2])?, Grid::early(tiles, 256));
     let args: &[&dyn Arg] = &[&[q?, k?, v?, upstream?], &by_keys, &tickets, &tensors];
     // SAFETY: the maps keep reads within the inputs, and the scratch has an element for each tile of queries. The
     // first kernel sets it up, and the counter too.

@@ -131,7 +131,8 @@ unsafe fn launch(stream: &Arc<Stream>, stage: Stage, problem: &Problem<'_>, rest
     );
     let tensors = ([q.heads_arg(stream)?, k.heads_arg(stream)?, v.heads_arg(stream)?], rest);
     let grid = Grid::new(problem.tiles(side, plan.warps * 16), plan.warps * 32);
-    let args: &[&dyn Arg] = &[&problem.arg(stream, side, [SECTION_BYTES; 2])?, &options, &tensors];
+    let args: &[&dyn Arg] =
+        &[&problem.arg(stream, [problem.section(side, SECTION_BYTES); 2])?, &options, &tensors];
     // SAFETY: sizes and strides are the tensors' own, and their rows are aligned as `ALIGNED` says.
     unsafe { stream.launch(&plan.program, entry, Grid { shared_memory: plan.shared_memory, ..grid }, args) }
 }
