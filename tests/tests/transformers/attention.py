@@ -1,4 +1,4 @@
-"""Writes attention's inputs, and its results in f64 and in PyTorch's 16 bits, as safetensors to the output."""
+"""Writes attention's inputs, and its results in f64 and in PyTorch's 16 bits, as safetensors."""
 
 import sys
 

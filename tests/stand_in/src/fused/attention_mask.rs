@@ -110,8 +110,11 @@ impl LoadedMask<'_> {
     pub fn hide(&self, scores: &mut [f32], head: usize, query: usize, keys: &Range<usize>) {
         let [batch, heads, queries, all_keys] = self.mask.scores;
         if self.flags.is_empty() {
-            let end = self.mask.keys_for(&(query..query + 1)).end;
-            return scores[end.clamp(keys.start, keys.end) - keys.start..].fill(HIDDEN);
+            let window = self.mask.keys_for(&(query..query + 1));
+            let [start, end] =
+                [window.start, window.end].map(|key| key.clamp(keys.start, keys.end) - keys.start);
+            scores[..start].fill(HIDDEN);
+            return scores[end..].fill(HIDDEN);
         }
         let heads_per_plane = batch * heads / (self.flags.len() / (queries * all_keys));
         let flags = &self.flags[(head / heads_per_plane * queries + query) * all_keys..][keys.clone()];
