@@ -51,13 +51,13 @@ impl std::fmt::Debug for Packed {
 impl Packed {
     fn sequences(&self, device: Device) -> Result<Sequences> {
         let mut made = self.made.lock().expect("no test has panicked");
-        match &*made {
-            Some((owner, sequences)) if *owner == device => Ok(sequences.clone()),
-            _ => Ok(made
-                .insert((device, Sequences::with_keys(&self.offsets[0], &self.offsets[1], device)?))
-                .1
-                .clone()),
+        if let Some((_, sequences)) = made.as_ref().filter(|(owner, _)| *owner == device) {
+            return Ok(sequences.clone());
         }
+        let sequences = Sequences::with_keys(&self.offsets[0], &self.offsets[1], device)?;
+        // Cases outlive an NPU's shutdown, which no tensor may.
+        *made = (!matches!(device, Device::Ascend(_))).then(|| (device, sequences.clone()));
+        Ok(sequences)
     }
 }
 
