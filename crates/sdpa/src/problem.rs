@@ -7,6 +7,7 @@ use backfuse_tensor::{Context, Result, Tensor};
 
 use crate::{Causal, Dropout, Masking, Options, Sequences, Window};
 
+#[derive(Clone)]
 pub(crate) struct Problem<'a> {
     /// q, k and v, each with a dense and aligned last axis, and without the tokens past the last sequence.
     pub inputs: [Tensor; 3],

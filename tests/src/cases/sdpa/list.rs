@@ -53,11 +53,21 @@ macro_rules! variant {
     };
 }
 
+const VARIANT_SHAPES: [[usize; 5]; 7] = [
+    [1, 2, 1, 200, 72],
+    [2, 4, 2, 70, 8],
+    [4, 4, 4, 33, 4],
+    [8, 4, 4, 4, 8],
+    [8, 4, 2, 9, 5],
+    [16, 2, 2, 3, 8],
+    [16, 4, 4, 5, 4],
+];
+
 pub const FULL: Op =
-    variant!("sdpa_full", full, |dtype| all([full(&Sdpa::causal([1, 2, 1, 130, 64], dtype))]));
+    variant!("sdpa_full", full, |dtype| all(VARIANT_SHAPES.map(|shape| full(&Sdpa::causal(shape, dtype)))));
 
 pub const REPEATABLE: Op = variant!("sdpa_repeatable", repeatable, |dtype| {
-    all([8, 72].map(|size| repeatable(&Sdpa::causal([1, 2, 1, 140, size], dtype))))
+    all(VARIANT_SHAPES.map(|shape| repeatable(&Sdpa::causal(shape, dtype))))
 });
 
 pub const PACKED: Op = variant!("sdpa_packed", packed, packed_cases);
@@ -102,7 +112,7 @@ fn cases(dtype: DType) -> Vec<Arc<dyn Case>> {
         [3, 1, 1, 1, 16],
         [2, 2, 1, 4, 8],
         [1, 258, 2, 3, 4],
-        [1, 140, 140, 64, 8],
+        [2, 140, 70, 64, 8],
     ];
     let mut cases = Vec::from(sizes.map(|shape| Sdpa::causal(shape, dtype)));
     let (base, wide) = (Sdpa::causal([2, 2, 1, 33, 32], dtype), Sdpa::causal([1, 2, 1, 300, 8], dtype));

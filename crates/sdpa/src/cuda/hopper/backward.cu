@@ -1,4 +1,6 @@
 // Backward on Hopper, in one pass. A job is a tile of keys, past which stream the queries of every head of its group.
+// If those are too few jobs, each group is split, and `problem` counts each part as a key head.
+//
 // Scores are held transposed. With SHARES, each step adds its share of q's gradient, in no fixed order, to sums in f32.
 
 // The shares of a step are two squares of 64 × 64, one for each warpgroup.
@@ -20,6 +22,15 @@ struct Tensors {
     // These two have an element for every tile of queries and, within that, every head.
     Statistics* statistics;
     QuerySums* sums;
+    // Of each group. If they are SPLIT, the sums for k and for v go to `partials`.
+    Count parts;
+    // [2, batch, key heads and parts, keys, SIZE]
+    float* partials;
+    i64 partials_half;
+
+    DEVICE float* partial(const Problem& problem, int which, int batch, int head, int key) const {
+        return partials + which * partials_half + ((i64(batch) * problem.key_heads + head) * problem.keys + key) * SIZE;
+    }
 };
 
 // There are no more jobs if it has no tiles.
@@ -70,8 +81,9 @@ DEVICE void produce(const Problem& problem, const Tickets& tickets, const Maps& 
                          place.sequence.first_key + place.first_row,
                          begin < end ? (end + COLS - 1) / COLS - first_tile : 1,
                          (place.first_query_tile(problem, COLS) + first_tile) * problem.heads + first_head};
-        memory.k.prefetch(maps.k, job.batch, job.key_head, job.first_key);
-        memory.v.prefetch(maps.v, job.batch, job.key_head, job.first_key);
+        const int key_head = place.head / tensors.parts;
+        memory.k.prefetch(maps.k, job.batch, key_head, job.first_key);
+        memory.v.prefetch(maps.v, job.batch, key_head, job.first_key);
         each_step(problem, job.tiles, job.first_index, [&](int tile, int member, int index) {
             const int head = first_head + member, query = first_query + tile * COLS;
             Barrier& filled = memory.gates.claim(at);
@@ -88,8 +100,8 @@ DEVICE void produce(const Problem& problem, const Tickets& tickets, const Maps& 
             Barrier& posted = memory.job_gates.claim(job_at);
             memory.job = job;
             posted.expect(2 * sizeof(Tile<ROWS>));
-            memory.k.fetch(maps.k, job.batch, job.key_head, job.first_key, posted);
-            memory.v.fetch(maps.v, job.batch, job.key_head, job.first_key, posted);
+            memory.k.fetch(maps.k, job.batch, key_head, job.first_key, posted);
+            memory.v.fetch(maps.v, job.batch, key_head, job.first_key, posted);
             job_at.advance();
         });
     });
@@ -180,10 +192,18 @@ struct Consumer {
         memory.gates.release(at);
     }
 
-    DEVICE void store(const Job& job, const Heads<T>& grad, int size, const Fragment<SIZE>& sums) {
-        const Rows<T> tokens = grad.tokens(job.batch, job.key_head);
+    DEVICE void store(const Job& job, int which, const Heads<T>& grad, int size, const Fragment<SIZE>& sums) {
+        const int first = job.first_key + warp * 16, rows = job.band.rows - warp * 16;
         if (!grad.first) return;
-        memory.staging[warp].store(tokens[job.first_key + warp * 16], tokens.pitch, job.band.rows - warp * 16, size, sums);
+        if constexpr (SPLIT) {
+            float* to = tensors.partial(problem, which, job.batch, job.key_head, first);
+            UNROLL for (int i = 0; i < sums.COUNT; i += 2)
+                if (const int row = sums.row(sums.half(i)); row < rows)
+                    *(float2*)(to + row * SIZE + sums.col(i)) = make_float2(sums[i], sums[i + 1]);
+        } else {
+            const Rows<T> tokens = grad.tokens(job.batch, job.key_head);
+            memory.staging[warp].store(tokens[first], tokens.pitch, rows, size, sums);
+        }
     }
 
     DEVICE void run() {
@@ -201,8 +221,8 @@ struct Consumer {
             memory.job_gates.release(job_at);
             if (SHARES) add_share(previous);
             key_sums.scale(problem.scale, problem.scale);
-            store(job, tensors.grad_v, problem.value_size, value_sums);
-            store(job, tensors.grad_k, problem.size, key_sums);
+            store(job, 1, tensors.grad_v, problem.value_size, value_sums);
+            store(job, 0, tensors.grad_k, problem.size, key_sums);
         }
     }
 };
@@ -270,4 +290,21 @@ KERNEL(256) finish_grads(const __grid_constant__ Problem problem, const __grid_c
     }
     const Rows<T> tokens = tensors.grad_q.tokens(tile.batch, tile.head);
     staging[warp].store(tokens[tile.first + row] + col, tokens.pitch, tile.band.rows - row, problem.size - col, sums);
+}
+
+// Sums the parts of each group, in order. A thread takes four columns of a key.
+KERNEL(256) join_parts(const __grid_constant__ Problem problem, const __grid_constant__ Tensors tensors) {
+    await_earlier_kernels();
+    i64 index = thread_index();
+    if (index * 4 * tensors.parts >= tensors.partials_half) return;
+    const int col = split_off(index, SIZE / 4) * 4, key = split_off(index, problem.keys);
+    const int head = split_off(index, problem.key_heads / tensors.parts), batch = index;
+    UNROLL for (int which = 0; which < 2; which++) {
+        const Heads<T>& grad = which ? tensors.grad_v : tensors.grad_k;
+        if (!grad.first || col >= (which ? problem.value_size : problem.size)) continue;
+        Floats<4> sums = {};
+        for (int part = 0; part < tensors.parts; part++)
+            sums = Add()(sums, load<4>(tensors.partial(problem, which, batch, head * tensors.parts + part, key) + col));
+        store(grad.tokens(batch, head)[key] + col, sums);
+    }
 }

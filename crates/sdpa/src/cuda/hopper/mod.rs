@@ -21,6 +21,9 @@ const SHARED_BYTES: usize = Specs::H100.shared_memory;
 /// A sequence with fewer, on average, would leave most of each tile empty.
 const FEWEST_QUERIES: usize = 64;
 
+/// A job over fewer queries gains less from a split than joining the parts costs.
+const SHORTEST_SPLIT: usize = 384;
+
 /// The sums of q's gradient for one step of backward.
 const SHARE: usize = 2 * 64 * 64;
 
@@ -80,10 +83,10 @@ impl Plan {
         }
     }
 
-    fn backward(dtype: DType, size: usize, with_queries: bool) -> Plan {
+    fn backward(dtype: DType, size: usize, with_queries: bool, is_split: bool) -> Plan {
         let (size, stages) = if size <= 64 { (64, 2) } else { (128, 3) };
         let plan = Plan::new(&BACKWARD, dtype, size, [2, SHARE / size, stages]);
-        Plan { program: plan.program.number("SHARES", with_queries), ..plan }
+        Plan { program: plan.program.number("SHARES", with_queries).number("SPLIT", is_split), ..plan }
     }
 
     fn grid(&self, stream: &Stream, jobs: usize) -> Grid {
@@ -95,8 +98,9 @@ impl Plan {
 pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
     let regimes =
         [(64, false), (64, true), (128, true)].into_iter().filter(|_| specs.wgmma && dtype != DType::F32);
-    let plans = regimes
-        .flat_map(|(size, flag)| [Plan::forward(dtype, size, flag), Plan::backward(dtype, size, flag)]);
+    let plans = regimes.flat_map(|(size, flag)| {
+        [Plan::forward(dtype, size, flag), Plan::backward(dtype, size, flag, size == 64)]
+    });
     plans.map(|plan| plan.program).collect()
 }
 
@@ -127,6 +131,21 @@ pub fn forward(
     unsafe { stream.launch(&plan.program, c"attend", grid, args) }
 }
 
+/// Into how many parts each group of heads is split, so that no job takes much longer than a block's share of all.
+fn parts(problem: &Problem<'_>, blocks: usize) -> usize {
+    let (mut longest, mut scores) = (problem.queries, problem.batch * problem.queries * problem.keys);
+    if let Some(packed) = problem.packed {
+        longest = packed.ranges.iter().map(|[queries, _]| queries.len()).max().unwrap_or(0);
+        scores = packed.ranges.iter().map(|[queries, keys]| queries.len() * keys.len()).sum();
+    }
+    let (seen, group) = (longest.min(problem.window.before + problem.window.after + 128), problem.group());
+    let halves = if problem.window.after == 0 && seen == longest { 2 } else { 1 };
+    // How many of the longest jobs all the work would make.
+    let jobs = problem.key_heads * scores / (halves * longest * problem.keys.min(128));
+    let is_enough = |parts: usize| 8 * jobs * parts >= 7 * blocks || seen * group / parts < SHORTEST_SPLIT;
+    (1..group).find(|&parts| group.is_multiple_of(parts) && is_enough(parts)).unwrap_or(group)
+}
+
 /// Makes k's and v's gradients if they are wanted, and q's only `with_queries`.
 pub fn backward(
     ctx: &Context,
@@ -135,8 +154,12 @@ pub fn backward(
     pass: &BackwardPass<'_>,
     with_queries: bool,
 ) -> Result<()> {
+    let parts = parts(problem, stream.gpu().specs().processors);
+    let problem = &Problem { key_heads: problem.key_heads * parts, ..problem.clone() };
     let [q, k, v] = &problem.inputs;
-    let plan = Plan::backward(q.dtype(), problem.size.max(problem.value_size), with_queries);
+    let plan = Plan::backward(q.dtype(), problem.size.max(problem.value_size), with_queries, parts > 1);
+    let partials_half = problem.batch * problem.key_heads * problem.keys * (SHARE / plan.cols);
+    let partials = (parts > 1).then(|| ctx.empty(&[2, partials_half], DType::F32)).transpose()?;
     let (jobs, tiles) = (problem.tiles(Side::Keys, plan.rows), problem.tiles(Side::Queries, plan.cols));
     let (drawn, statistics) = (ctx.empty(&[1], DType::I32)?, ctx.empty(&[tiles, 2, plan.cols], DType::F32)?);
     let sums = with_queries.then(|| ctx.empty(&[tiles, SHARE], DType::F32)).transpose()?;
@@ -148,6 +171,9 @@ pub fn backward(
             pass.statistics.address(stream)?,
             statistics.address_mut(stream)?,
             Tensor::optional_address_mut(sums.as_ref(), stream)?,
+            parts as u64,
+            Tensor::optional_address_mut(partials.as_ref(), stream)?,
+            partials_half as u64,
         ],
     );
     let tickets = (drawn.address_mut(stream)?, jobs);
@@ -162,6 +188,10 @@ pub fn backward(
     unsafe {
         stream.launch(&plan.program, c"prepare_grads", by_tiles, &[&in_order, &tickets, &tensors])?;
         stream.launch(&plan.program, c"attend_grads", plan.grid(stream, jobs), args)?;
+        if parts > 1 {
+            let grid = Grid::early((partials_half / parts).div_ceil(4 * 256), 256);
+            stream.launch(&plan.program, c"join_parts", grid, &[&in_order, &tensors])?;
+        }
         if with_queries {
             stream.launch(&plan.program, c"finish_grads", by_tiles, &[&in_order, &tensors])?;
         }
