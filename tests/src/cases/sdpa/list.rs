@@ -169,6 +169,8 @@ fn packed_cases(dtype: DType) -> Vec<Arc<dyn Case>> {
         ]);
     }
     let base = Sdpa::causal([1, 4, 2, 0, 8], dtype);
+    let short = Sdpa::causal([1, 16, 16, 0, 4], dtype);
+    cases.extend((2..8).map(|queries| full(&short).packed(&[(4, 4), (queries, 3)], 0)));
     let dropout = Some(Dropout { probability: 0.5, seed: 1 });
     let optioned = base.with(|it| (it.mask, it.options.dropout) = (Some((DType::Bool, 0)), dropout));
     cases.extend([
