@@ -49,7 +49,7 @@ struct Shared {
     Staging staging[CONSUMER_WARPS];
     Statistics statistics[STAGES];
     Job job;
-    Gates<1> job_gates;
+    Gates<1, true> job_gates;
     Gates<STAGES> gates;
     Barrier score_grads_written[2];
 };

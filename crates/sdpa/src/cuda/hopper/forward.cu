@@ -21,7 +21,7 @@ struct Shared {
     Staging staging[CONSUMER_WARPS];
     // A job arrives with its queries, and is needed until the next job's first step has ended.
     Job jobs[4];
-    Gates<2> q_gates;
+    Gates<2, true> q_gates;
     Gates<STAGES> k_gates, v_gates;
 };
 

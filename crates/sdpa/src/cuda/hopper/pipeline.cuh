@@ -47,12 +47,14 @@ template <int HEIGHT, int WIDTH = SIZE> struct Tile {
     DEVICE u64 rows(int step, int panel = 0) const { return describe(panels[panel], step * 16 * 128, PANEL_BYTES); }
 };
 
-// The barriers of a ring of stages.
-template <int COUNT> struct Gates {
+// The barriers of a ring of stages. One lane speaks for its warp, except where a stage comes with a job: the race
+// checker can follow ordinary reads of that only through an arrival of the thread itself.
+template <int COUNT, bool HAS_JOB = false> struct Gates {
     Barrier filled[COUNT], emptied[COUNT];
 
     DEVICE void init() {
-        for (int stage = 0; stage < COUNT; stage++) filled[stage].init(1), emptied[stage].init(CONSUMER_WARPS);
+        for (int stage = 0; stage < COUNT; stage++)
+            filled[stage].init(1), emptied[stage].init(CONSUMER_WARPS * (HAS_JOB ? 32 : 1));
     }
 
     // For the producer: waits until the stage is free, and gives the barrier that says when it is full.
@@ -65,7 +67,7 @@ template <int COUNT> struct Gates {
 
     DEVICE void release(Cursor<COUNT>& at) {
         __syncwarp();
-        if (lane() == 0) emptied[at.stage].arrive();
+        if (HAS_JOB || lane() == 0) emptied[at.stage].arrive();
         at.advance();
     }
 };
