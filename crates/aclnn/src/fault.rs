@@ -31,6 +31,7 @@ impl<'a> Queue<'a> {
         {
             entry.narrow(0, at, 1).assign(field)?;
         }
+        FaultTable::note_check(self.stream);
         // SAFETY: a truth value is 0 or 1, and the table has two rows.
         let slot = unsafe { Indices::trusted((is_clean | self.is_faulted()).cast(DType::I64), 2) };
         self.fault_table().put_rows(&slot, &entry.reshape(&[1, entry.numel()]))

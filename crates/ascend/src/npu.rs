@@ -29,6 +29,7 @@ pub struct Npu {
     default_stream: Mutex<Option<Arc<Stream>>>,
     fault_table: Mutex<Option<Block>>,
     pub(crate) fault_address: u64,
+    pub(crate) faults: fault::FaultNews,
     pub(crate) pool: Pool<Block>,
 }
 
@@ -100,6 +101,7 @@ impl Npu {
             default_stream: Mutex::default(),
             fault_address: fault_table.address,
             fault_table: Mutex::new(Some(fault_table)),
+            faults: Default::default(),
             pool: Pool::default(),
         })
     }

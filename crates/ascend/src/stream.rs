@@ -74,9 +74,14 @@ impl Stream {
     /// Waits for the queued work. Reports a bad index that an op met, and a failure to release something.
     pub fn synchronize(&self) -> Result<()> {
         self.take_fault()?;
-        let _in_use = self.npu.context.bind()?;
-        release_reached(&mut self.kept.lock())?;
+        self.release_finished()?;
         take_deferred()
+    }
+
+    /// Drops what finished work has kept.
+    pub(crate) fn release_finished(&self) -> Result<()> {
+        let _in_use = self.npu.context.bind()?;
+        release_reached(&mut self.kept.lock())
     }
 
     pub(crate) fn wait(&self) -> Result<()> {

@@ -10,16 +10,16 @@ use crate::{Stream, checked::call, npu::Context, raw::types::*};
 const PIECE: usize = 32 << 20;
 
 /// Page-locked host memory, the only kind from which a copy can be queued.
-struct Pinned {
-    context: Context,
-    address: *mut c_void,
+pub(crate) struct Pinned {
+    pub context: Context,
+    pub address: *mut c_void,
 }
 
 // SAFETY: it is plain memory.
 unsafe impl Send for Pinned {}
 
 impl Pinned {
-    fn copy_of(context: Context, bytes: &[u8]) -> Result<Pinned> {
+    pub fn copy_of(context: Context, bytes: &[u8]) -> Result<Pinned> {
         let (_in_use, mut address) = (context.bind()?, null_mut());
         // SAFETY: it writes one pointer, to as many fresh bytes as are then copied.
         unsafe {

@@ -12,7 +12,7 @@ use backfuse_core::{
 use cudarc::driver::{DriverError, result, sys, sys::CUdevice_attribute as Attribute};
 use once_cell::sync::OnceCell;
 
-use crate::{Stream, blas::Blas, buffer::Block, launch::Functions, libraries};
+use crate::{Stream, blas::Blas, buffer::Block, fault::FaultRecord, launch::Functions, libraries};
 
 /// The oldest architecture with bf16 tensor cores and asynchronous copies.
 const OLDEST_ARCH: u32 = 80;
@@ -49,7 +49,7 @@ pub struct Gpu {
     context: sys::CUcontext,
     default_stream: OnceCell<Arc<Stream>>,
     deterministic: AtomicBool,
-    pub(crate) fault_record: u64,
+    pub(crate) fault_record: FaultRecord,
     pub(crate) pool: Pool<Block>,
     pub(crate) functions: Functions,
     pub(crate) blas: OnceCell<Blas>,
@@ -123,21 +123,20 @@ impl Gpu {
         libraries::load_nvrtc()?;
         // SAFETY: `device` came from the driver. The context is never released.
         let context = unsafe { result::primary_ctx::retain(device) }.during("cuDevicePrimaryCtxRetain")?;
-        let mut gpu = Gpu {
+        // SAFETY: the context was just retained.
+        unsafe { result::ctx::set_current(context) }.during("cuCtxSetCurrent")?;
+        Ok(Gpu {
             ordinal,
             name,
             specs,
             context,
             default_stream: OnceCell::new(),
             deterministic: AtomicBool::new(false),
-            fault_record: 0,
+            fault_record: FaultRecord::new()?,
             pool: Pool::default(),
             functions: Functions::default(),
             blas: OnceCell::new(),
-        };
-        gpu.bind()?;
-        gpu.fault_record = crate::fault::allocate_record()?;
-        Ok(gpu)
+        })
     }
 
     /// The card's number.

@@ -19,6 +19,7 @@ pub use compile::{MATRIX_UNITS, Program, Source};
 pub use fault::FaultSite;
 pub use gpu::{Gpu, Specs, device_count};
 pub use launch::{Arg, Divisor, Grid};
+pub use libraries::prefer_pip_sites;
 pub use nccl::{Communicator, NcclId};
 pub use stream::Stream;
 pub use tensor_map::TensorMap;

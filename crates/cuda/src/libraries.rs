@@ -9,6 +9,16 @@ use backfuse_core::{Error, Result};
 use cudarc::{cublaslt, nvrtc};
 use once_cell::sync::OnceCell;
 
+const WHEEL_FOLDERS: &str = "nvidia/*/lib";
+
+static PIP_SITES: OnceCell<Vec<PathBuf>> = OnceCell::new();
+
+/// Says where the Python that runs this process keeps its packages, so that NVIDIA's libraries are taken from
+/// there first. Only the first call counts.
+pub fn prefer_pip_sites(sites: Vec<PathBuf>) {
+    let _ = PIP_SITES.set(sites);
+}
+
 /// Makes NVRTC callable.
 pub fn load_nvrtc() -> Result<()> {
     static LOADED: OnceCell<()> = OnceCell::new();
@@ -47,8 +57,13 @@ fn load(files: &[&str], package: &str, is_present: unsafe fn() -> bool) -> Resul
         tried.push(folder);
         present()
     };
+    let own_wheels = PIP_SITES.get().into_iter().flatten().flat_map(|site| find(site, WHEEL_FOLDERS));
+    let own_wheels = own_wheels.filter(|folder| !find(folder, files[files.len() - 1]).is_empty());
     let fallbacks = toolkit_folders().chain(std::iter::once_with(pip_folders).flatten());
-    if chosen.is_some_and(&mut open_in) || present() || fallbacks.into_iter().any(&mut open_in) {
+    if chosen.into_iter().chain(own_wheels).any(&mut open_in)
+        || present()
+        || fallbacks.into_iter().any(&mut open_in)
+    {
         return Ok(());
     }
     let reason = format!(
@@ -70,7 +85,7 @@ fn pip_folders() -> Vec<PathBuf> {
     let script = "import site; print(*site.getsitepackages(), site.getusersitepackages(), sep='\\n')";
     let Ok(output) = Command::new("python3").args(["-I", "-c", script]).output() else { return Vec::new() };
     let sites = String::from_utf8_lossy(&output.stdout);
-    sites.lines().flat_map(|site| find(site.as_ref(), "nvidia/*/lib")).collect()
+    sites.lines().flat_map(|site| find(site.as_ref(), WHEEL_FOLDERS)).collect()
 }
 
 fn find(folder: &std::path::Path, pattern: &str) -> Vec<PathBuf> {

@@ -127,7 +127,8 @@ struct Scalar {
 };
 
 // The first bad index since the host last looked.
-struct Fault { u64 site; i64 row, index, limit; };
+// `notice` is in the host's memory, so that the host can look without waiting.
+struct Fault { u64 site; i64 row, index, limit; volatile u32* notice; };
 
 struct FaultSite {
     Fault* record;
@@ -138,5 +139,7 @@ struct FaultSite {
         record->row = row;
         record->index = index;
         record->limit = limit;
+        __threadfence_system();
+        *record->notice = 1;
     }
 };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use backfuse_core::{Result, ordered};
+use backfuse_core::{Error, Result, ordered};
 use cudarc::driver::{result, sys};
 
 use crate::{Gpu, gpu::During};
@@ -56,12 +56,29 @@ impl Stream {
         self.take_fault()
     }
 
+    /// Whether work on this stream is being recorded as a CUDA graph.
+    pub fn is_capturing(&self) -> Result<bool> {
+        self.gpu.bind()?;
+        // SAFETY: the stream is alive.
+        let status = unsafe { result::stream::is_capturing(self.raw) }.during("cuStreamIsCapturing")?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
     /// Queues a copy from the host. The driver has read `bytes` by the time this returns.
     ///
     /// # Safety
     /// `address` must have room for `bytes`, which must not be page-locked.
     pub unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.gpu.bind()?;
+        // A graph would record the host's address, and read whatever lies there when it is replayed.
+        if self.is_capturing()? {
+            let expected = "it before the capture, as for tables and packed sequences";
+            return Err(Error::argument(
+                "upload",
+                "tensor",
+                "made from host data during a CUDA graph capture",
+                expected,
+            ));
+        }
         // SAFETY: the caller's promise. The driver stages pageable memory before it returns.
         unsafe { result::memcpy_htod_async(address, bytes, self.raw) }.during("cuMemcpyHtoDAsync")
     }

@@ -65,6 +65,16 @@ pub fn forward(
     Ok((out, saved))
 }
 
+/// Requires a linear layer's weight that fits an input of this shape.
+pub fn check_linear(op: &'static str, input: &[usize], weight: &[usize]) -> Result<()> {
+    match weight {
+        [_, inputs] if input.last() == Some(inputs) => Ok(()),
+        _ => {
+            Err(Error::shape(op, "weight", weight, format_args!("[out, in] for an input of shape {input:?}")))
+        }
+    }
+}
+
 impl Saved {
     /// Fails if [`backward`] would refuse.
     pub fn check(&self) -> Result<()> {

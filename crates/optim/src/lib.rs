@@ -55,6 +55,29 @@ impl State {
             (parameter.dtype() != DType::F32).then(|| cast(ctx, parameter, DType::F32)).transpose()?;
         Ok(State { mean: zeros()?, mean_square: zeros()?, master })
     }
+
+    /// A state that the caller keeps, in dense f32 tensors of one shape. Only a 16-bit parameter has a `master`.
+    pub fn from_parts(
+        ctx: &Context,
+        [mean, mean_square]: [Tensor; 2],
+        master: Option<Tensor>,
+    ) -> Result<State> {
+        let (check, parts) =
+            (ctx.begin("adamw", &mean), Vec::from_iter([&mean, &mean_square].into_iter().chain(&master)));
+        for (index, part) in parts.iter().enumerate() {
+            check.dtype("state", part, DType::F32)?;
+            check.shape("state", part, mean.shape())?;
+            let is_apart = !parts[..index].iter().any(|other| other.shares_storage(part));
+            check.require(is_flat(part) && is_apart, "state", part, "dense and aligned memory of its own")?;
+        }
+        Ok(State { mean, mean_square, master })
+    }
+}
+
+fn is_flat(tensor: &Tensor) -> bool {
+    tensor.is_contiguous()
+        && (tensor.numel() == 0
+            || tensor.view(&[tensor.numel()]).is_ok_and(|flat| flat.has_aligned_rows(cuda::PACK)))
 }
 
 /// Updates `parameter` in place; `step` counts from 1. Where the caller has overwritten a 16-bit parameter,
@@ -95,11 +118,6 @@ pub fn adamw(
     check.option(eps.is_finite() && eps > 0.0, "eps", eps, "a finite number above 0")?;
     Scalar::Host(weight_decay).check(&check, "weight_decay")?;
 
-    let is_flat = |tensor: &Tensor| {
-        tensor.is_contiguous()
-            && (tensor.numel() == 0
-                || tensor.view(&[tensor.numel()]).is_ok_and(|flat| flat.has_aligned_rows(cuda::PACK)))
-    };
     let weights = if is_flat(parameter) { parameter } else { &cast(ctx, parameter, parameter.dtype())? };
     let grad =
         if is_flat(grad) && !grad.shares_storage(weights) { grad } else { &cast(ctx, grad, grad.dtype())? };

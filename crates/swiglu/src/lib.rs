@@ -4,6 +4,7 @@
 mod ascend;
 mod cpu;
 mod cuda;
+pub mod linear;
 mod options;
 pub mod reference;
 

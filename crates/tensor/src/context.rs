@@ -28,6 +28,11 @@ pub trait Allocator: Send + Sync {
     /// At least `bytes` that nothing else uses, aligned to 64 bytes, or 256 on an NVIDIA card. An NPU's
     /// operators may read 32 bytes past the next multiple of 32, as `aclrtMalloc` and `torch_npu` allow for.
     fn allocate(&self, device: Device, bytes: usize) -> Result<ForeignMemory>;
+
+    /// As [`Allocator::allocate`], for an allocator that wants to know what the memory will hold.
+    fn allocate_for(&self, device: Device, shape: &[usize], dtype: DType) -> Result<ForeignMemory> {
+        self.allocate(device, (Layout::count(shape)? * dtype.size()).max(1))
+    }
 }
 
 /// Where an op runs, and where its outputs and scratch come from.
@@ -146,12 +151,24 @@ impl Context {
         }
     }
 
+    /// Reports a bad index that a kernel has met by now. It waits for queued work only if there is one.
+    #[inline]
+    pub fn check_faults(&self) -> Result<()> {
+        match &self.backend {
+            Backend::Cpu => Ok(()),
+            Backend::Cuda(stream) => stream.check_faults(),
+            Backend::Ascend(stream) => stream.check_faults(),
+        }
+    }
+
     /// A contiguous tensor of unspecified content.
     #[inline]
     pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let bytes = Layout::count(shape)? * dtype.size();
         let memory = match (&self.allocator, &self.backend) {
-            (Some(allocator), _) => Memory::Foreign(self.allocate_from(allocator.as_ref(), bytes)?),
+            (Some(allocator), _) => {
+                Memory::Foreign(self.accept(allocator.allocate_for(self.device(), shape, dtype)?, bytes)?)
+            }
             (None, Backend::Cpu) => Memory::Cpu(backfuse_cpu::Buffer::new(bytes)?),
             (None, Backend::Cuda(stream)) => Memory::Cuda(backfuse_cuda::Buffer::new(stream, bytes)?),
             (None, Backend::Ascend(stream)) => Memory::Ascend(backfuse_ascend::Buffer::new(stream, bytes)?),
@@ -174,11 +191,11 @@ impl Context {
         wanted.then(|| self.empty_like(model)).transpose()
     }
 
-    fn allocate_from(&self, allocator: &dyn Allocator, bytes: usize) -> Result<ForeignMemory> {
-        let (device, memory) = (self.device(), allocator.allocate(self.device(), bytes.max(1))?);
+    fn accept(&self, memory: ForeignMemory, bytes: usize) -> Result<ForeignMemory> {
+        let (device, address) = (self.device(), memory.lender.address());
         let alignment = if matches!(device, Device::Cuda(_)) { 256 } else { 64 };
-        if memory.device != device || memory.bytes < bytes || !memory.address.is_multiple_of(alignment) {
-            let got = format_args!("{} bytes at {:#x} on {}", memory.bytes, memory.address, memory.device);
+        if memory.device != device || memory.bytes < bytes || !address.is_multiple_of(alignment) {
+            let got = format_args!("{} bytes at {address:#x} on {}", memory.bytes, memory.device);
             let expected = format_args!("{bytes} bytes aligned to {alignment} on {device}");
             return Err(Error::argument("allocate", "memory", got, expected));
         }

@@ -17,5 +17,5 @@ pub use context::{Allocator, Backend, Context};
 pub use device::Device;
 pub use saved::SavedTensor;
 pub use scalar::Scalar;
-pub use storage::ForeignMemory;
+pub use storage::{ForeignMemory, Lender};
 pub use tensor::Tensor;

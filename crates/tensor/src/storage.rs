@@ -3,7 +3,7 @@
 use std::{
     any::Any,
     sync::{
-        OnceLock,
+        Arc, OnceLock,
         atomic::{AtomicIsize, AtomicU64},
     },
 };
@@ -57,7 +57,7 @@ impl Storage {
             Memory::Cpu(buffer) => buffer.as_ptr().expose_provenance(),
             Memory::Cuda(buffer) => buffer.address() as usize,
             Memory::Ascend(buffer) => buffer.address() as usize,
-            Memory::Foreign(memory) => memory.address,
+            Memory::Foreign(memory) => memory.lender.address(),
         }
     }
 }
@@ -65,9 +65,25 @@ impl Storage {
 /// Memory that another library allocated. backfuse never frees it, and only drops its owner.
 pub struct ForeignMemory {
     pub(crate) device: Device,
-    pub(crate) address: usize,
     pub(crate) bytes: usize,
-    _owner: Box<dyn Any + Send + Sync>,
+    pub(crate) lender: Arc<dyn Lender>,
+}
+
+/// An owner of memory that may move it between ops, as PyTorch does when it recomputes or offloads a saved tensor.
+pub trait Lender: Any + Send + Sync {
+    /// Where the memory is now.
+    fn address(&self) -> usize;
+}
+
+struct Fixed<T> {
+    address: usize,
+    _owner: T,
+}
+
+impl<T: Any + Send + Sync> Lender for Fixed<T> {
+    fn address(&self) -> usize {
+        self.address
+    }
 }
 
 impl ForeignMemory {
@@ -78,6 +94,15 @@ impl ForeignMemory {
     /// dropped and the work queued by then has run. Nothing else may write it while an op uses it, or use
     /// it while an op writes it; on an accelerator, that means working on the context's stream.
     pub unsafe fn new(device: Device, address: usize, bytes: usize, owner: impl Any + Send + Sync) -> Self {
-        ForeignMemory { device, address, bytes, _owner: Box::new(owner) }
+        ForeignMemory { device, bytes, lender: Arc::new(Fixed { address, _owner: owner }) }
+    }
+
+    /// Borrows `bytes` wherever `lender` says that they are.
+    ///
+    /// # Safety
+    /// As for [`ForeignMemory::new`], whenever an op uses the memory. It must not move during an op, and a move
+    /// must keep its content, and its alignment up to 64 bytes.
+    pub unsafe fn lent(device: Device, bytes: usize, lender: Arc<dyn Lender>) -> Self {
+        ForeignMemory { device, bytes, lender }
     }
 }

@@ -6,7 +6,7 @@ use backfuse_core::{DType, Error, Layout, Result};
 use triomphe::Arc;
 
 use crate::{
-    Device, ForeignMemory,
+    Device, ForeignMemory, Lender,
     storage::{Memory, Storage},
 };
 
@@ -22,9 +22,9 @@ pub struct Tensor {
 impl Tensor {
     /// A tensor over another library's memory, without a copy.
     pub fn from_foreign(memory: ForeignMemory, layout: Layout, dtype: DType) -> Result<Tensor> {
-        let (device, bytes) = (memory.device, memory.bytes);
-        if !memory.address.is_multiple_of(dtype.size()) {
-            let got = format_args!("at {:#x}", memory.address);
+        let (device, bytes, address) = (memory.device, memory.bytes, memory.lender.address());
+        if !address.is_multiple_of(dtype.size()) {
+            let got = format_args!("at {address:#x}");
             return Err(Error::argument(
                 "from_foreign",
                 "memory",
@@ -36,6 +36,14 @@ impl Tensor {
         let storage =
             Storage { borrowed: true, ..Storage::new(Memory::Foreign(memory), device, whole, dtype) };
         Tensor { storage: Arc::new(storage), view: None }.with_layout(layout)
+    }
+
+    /// The owner of its memory, if that is another library's.
+    pub fn lender(&self) -> Option<&dyn Lender> {
+        match &self.storage.memory {
+            Memory::Foreign(memory) => Some(memory.lender.as_ref()),
+            _ => None,
+        }
     }
 
     /// The length of each axis.
@@ -117,10 +125,19 @@ impl Tensor {
         self.storage.version.fetch_add(1, Ordering::AcqRel);
     }
 
-    /// Whether both are views of one memory.
+    /// Whether both are views of one memory, or borrow memory that overlaps.
     #[inline]
     pub fn shares_storage(&self, other: &Tensor) -> bool {
-        Arc::ptr_eq(&self.storage, &other.storage)
+        let starts_before_end = |first: &Storage, second: &Storage| {
+            first.address() < second.address() + second.numel * second.dtype.size()
+        };
+        let (own, other) = (&self.storage, &other.storage);
+        Arc::ptr_eq(own, other)
+            || own.borrowed
+                && other.borrowed
+                && own.device == other.device
+                && starts_before_end(own, other)
+                && starts_before_end(other, own)
     }
 
     /// Whether a write to this tensor is possible and can be seen through nothing else.

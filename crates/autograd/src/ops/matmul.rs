@@ -1,5 +1,5 @@
-use backfuse_matmul::{Options, Saved, backward, forward};
-use backfuse_tensor::{Error, Result};
+use backfuse_matmul::{Options, Saved, backward, check_linear, forward};
+use backfuse_tensor::Result;
 
 use crate::{Var, apply};
 
@@ -25,14 +25,5 @@ impl Var {
     pub fn linear(&self, weight: &Var) -> Result<Var> {
         check_linear("linear", self.shape(), weight.shape())?;
         self.matmul(&weight.transpose(0, 1)?)
-    }
-}
-
-pub(super) fn check_linear(op: &'static str, input: &[usize], weight: &[usize]) -> Result<()> {
-    match weight {
-        [_, inputs] if input.last() == Some(inputs) => Ok(()),
-        _ => {
-            Err(Error::shape(op, "weight", weight, format_args!("[out, in] for an input of shape {input:?}")))
-        }
     }
 }

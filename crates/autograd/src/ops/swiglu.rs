@@ -1,11 +1,10 @@
-use backfuse_elementwise::as_matrix;
-use backfuse_matmul as matmul;
-use backfuse_swiglu::{Input, Options, Saved, backward, backward_with_output, forward};
+use backfuse_swiglu::{Input, Options, Saved, backward, forward, linear};
 use backfuse_tensor::Result;
 
 use crate::{Var, apply};
 
 super::saved_state!(Saved);
+super::saved_state!(linear::Saved);
 
 /// `silu(gate) * up`.
 pub fn swiglu(gate: &Var, up: &Var) -> Result<Var> {
@@ -36,32 +35,13 @@ pub fn glu(input: Input<&Var>, options: Options) -> Result<Var> {
 /// [`glu`], then a linear layer with a `weight [out, width]`. What passes between them is not saved: backward
 /// writes it again in the pass that gives the input's gradients.
 pub fn glu_linear(input: Input<&Var>, weight: &Var, options: Options) -> Result<Var> {
-    let ((&first, second), plain) = (input.parts(), matmul::Options::default());
+    let (&first, second) = input.parts();
     apply(
         "glu_linear",
         [first, second.unwrap_or(&&first.detach()), weight],
         |ctx, [first, second, weight], needs| {
-            let (hidden, of_glu) = forward(ctx, input.with([first, second]), options, [needs[0], needs[1]])?;
-            super::matmul::check_linear("glu_linear", hidden.shape(), weight.shape())?;
-            let (out, of_linear) =
-                matmul::forward(ctx, &hidden, &weight.transpose(0, 1)?, plain, [true, false])?;
-            Ok((out, (of_glu, of_linear)))
+            linear::forward(ctx, input.with([first, second]), weight, options, needs)
         },
-        move |ctx, (of_glu, of_linear), upstream, needs| {
-            let grad_hidden =
-                || Ok(matmul::backward(ctx, of_linear, upstream)?[0].take().expect("it was asked for"));
-            let ([first, second], hidden) = match needs {
-                [_, _, false] => (backward(ctx, of_glu, &grad_hidden()?)?, None),
-                [false, false, _] => ([None, None], Some(of_glu.output(ctx)?)),
-                _ => backward_with_output(ctx, of_glu, &grad_hidden()?)
-                    .map(|(grads, hidden)| (grads, Some(hidden)))?,
-            };
-            let grad_weight = |hidden| {
-                let (upstream, hidden) =
-                    (as_matrix(ctx, upstream, 1)?.transpose(0, 1)?, as_matrix(ctx, &hidden, 1)?);
-                matmul::forward(ctx, &upstream, &hidden, plain, [false; 2]).map(|(grad, _)| grad)
-            };
-            Ok([first, second, hidden.map(grad_weight).transpose()?])
-        },
+        |ctx, saved, upstream, _| linear::backward(ctx, saved, upstream),
     )
 }
