@@ -22,7 +22,7 @@ pub struct Options {
     /// The default is 1.
     pub down_multiplier: f32,
     /// Holds the multiplied gate below this, and `up` within it on both sides. A value beyond it gets no
-    /// gradient; one on it does, as in PyTorch.
+    /// gradient; one on it does.
     pub limit: Option<f32>,
     /// Added to `up`, after the limit.
     pub up_offset: f32,

@@ -1,0 +1,45 @@
+"""The two ways into the native library."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from . import _native
+from ._devices import in_plain_format, run_on
+
+
+def run_forward(
+    name: str,
+    tensors: Sequence[Tensor | None],
+    options: dict[str, Any],
+    needs: int = 0,
+    written: Container[int] = (),
+) -> tuple[list[Tensor], _native.State | None, list[Tensor]]:
+    """The results, the state, and the tensors that its backward must be given again.
+
+    It runs on the first tensor's device, or without tensors on the option `device`.
+    """
+    if tensors and tensors[0] is None:
+        raise TypeError(f"{name}: the first argument is None, expected a tensor")
+    device = tensors[0].device if tensors and tensors[0] is not None else options["device"]
+    if device.type == "npu":
+        tensors = [in_plain_format(name, tensor, index in written) for index, tensor in enumerate(tensors)]
+    return run_on(device, _native.forward, name, tensors, options, needs)
+
+
+def run_backward(
+    name: str,
+    state: _native.State,
+    saved: Sequence[Tensor],
+    upstream: Sequence[Tensor | None],
+    main_grad: Tensor | None = None,
+) -> list[Tensor | None]:
+    """The inputs' gradients, as far as there are any. `None` stands for zero on both sides."""
+    device = next((grad.device for grad in upstream if grad is not None), None)
+    if device is None:
+        return []
+    given = [*upstream, main_grad]
+    if device.type == "npu":
+        given = [in_plain_format(name, tensor, tensor is main_grad) for tensor in given]
+    return run_on(device, state.backward, saved, given)

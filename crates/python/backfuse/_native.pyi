@@ -1,0 +1,19 @@
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ._devices import Place
+
+VERSION: str
+
+class State:
+    def backward(
+        self, place: Place, saved: Sequence[Tensor], given: Sequence[Tensor | None]
+    ) -> list[Tensor | None]: ...
+
+def forward(
+    place: Place, name: str, tensors: Sequence[Tensor | None], options: dict[str, Any], needs: int
+) -> tuple[list[Tensor], State | None, list[Tensor]]: ...
+def check(place: Place, waits: bool) -> None: ...
+def configure(sites: list[str], torch_library: str) -> None: ...

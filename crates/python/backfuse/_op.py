@@ -1,0 +1,62 @@
+"""An op of the native library as a PyTorch function, eager or compiled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _compiled
+from ._calls import run_backward, run_forward
+from ._handles import handle_for
+from ._signature import Signature
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, call: tuple[Signature, dict[str, Any], int], *tensors: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        signature, options, needs = call
+        results, ctx.state, saved = run_forward(signature.name, tensors, options, needs, signature.written)
+        if signature.makes_object:
+            return (*results, handle_for(ctx.state))
+        ctx.name, ctx.main_grad = signature.name, options.get("main_grad")
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        if len(results) > signature.differentiable_results:
+            ctx.mark_non_differentiable(*results[signature.differentiable_results :])
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"{ctx.name} has no double backward; leave `create_graph` off")
+        grads = run_backward(ctx.name, ctx.state, ctx.saved_tensors, upstream, ctx.main_grad)
+        return (None, *grads, *[None] * len(ctx.needs_input_grad))[: len(ctx.needs_input_grad)]
+
+
+class Op:
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        # A class of its own gives the graph's node the op's name.
+        self.node: Any = type(signature.name, (_Node,), {})
+        self.compiled = _compiled.register(signature)
+
+    def __call__(self, *tensors: Tensor | None, **options: Any) -> Sequence[Tensor]:
+        signature, needs, is_tracking = self.signature, 0, torch.is_grad_enabled()
+        for index, tensor in enumerate(tensors):
+            if tensor is None:
+                continue
+            if not isinstance(tensor, Tensor):
+                name, got = signature.tensors[index], type(tensor).__name__
+                raise TypeError(f"{signature.name}: `{name}` is of type {got}, expected a tensor")
+            if is_tracking and tensor.requires_grad:
+                if index >= len(signature.inputs):
+                    name = signature.tensors[index]
+                    raise RuntimeError(f"{signature.name} has no gradient for `{name}`; detach it")
+                needs |= 1 << index
+        if torch.compiler.is_compiling():
+            return _compiled.call(self.compiled, signature, tensors, options, needs)
+        results: Sequence[Tensor] = self.node.apply((signature, options, needs), *tensors)
+        return results

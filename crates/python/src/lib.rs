@@ -1,0 +1,57 @@
+//! `backfuse._native`: the op crates on PyTorch's tensors. It reaches PyTorch through Python alone, so one build
+//! serves every version of it.
+
+mod call;
+mod distributed;
+mod error;
+mod memory;
+mod openmp;
+mod ops;
+mod place;
+mod state;
+mod torch;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::path::PathBuf;
+
+    use pyo3::{prelude::*, types::PyDict};
+
+    #[pymodule_export]
+    use crate::state::State;
+    use crate::{
+        call::{Call, Outcome},
+        place::Place,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Runs the op of this name. Bit `i` of `needs` says that tensor `i` wants a gradient.
+    #[pyfunction]
+    fn forward<'py>(
+        place: Place<'py>,
+        name: &str,
+        tensors: Vec<Option<Bound<'py, PyAny>>>,
+        options: Bound<'py, PyDict>,
+        needs: u32,
+    ) -> PyResult<Outcome> {
+        let (name, op) = crate::ops::find(name)?;
+        op(&Call { name, place, tensors, options, needs })
+    }
+
+    /// Reports a bad index that the device has met: at once, or after waiting for the stream.
+    #[pyfunction]
+    fn check(place: Place<'_>, waits: bool) -> PyResult<()> {
+        place.run(&Default::default(), |ctx| if waits { ctx.synchronize() } else { Ok(()) })
+    }
+
+    /// Says where pip's packages are, and which library PyTorch's OpenMP can be reached through.
+    #[pyfunction]
+    fn configure(sites: Vec<PathBuf>, torch_library: PathBuf) {
+        backfuse_cuda::prefer_pip_sites(sites);
+        crate::openmp::find_in(&torch_library);
+    }
+}

@@ -1,0 +1,189 @@
+//! Tensors crossing between PyTorch and the op crates, without a copy.
+//!
+//! Whatever an op keeps for backward is handed back to PyTorch to save, so that its version checks, checkpointing and
+//! offloading apply. It may come back at another address.
+
+use std::{
+    any::Any,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use backfuse_tensor::{DType, Device, ForeignMemory, Layout, Lender, Tensor};
+use parking_lot::Mutex;
+use pyo3::{
+    exceptions::{PyRuntimeError, PyTypeError, PyValueError},
+    intern,
+    prelude::*,
+    types::PyTuple,
+};
+
+use crate::{
+    error::exception,
+    place::Place,
+    torch::{Torch, our_device},
+};
+
+/// Stands in for the null address of a tensor without elements.
+const NOWHERE: usize = 256;
+
+/// What a move must keep.
+const ALIGNMENT: usize = 64;
+
+/// The memory of one of PyTorch's tensors, from its first element to its last.
+pub struct Loan {
+    address: AtomicUsize,
+    /// Absent between forward and backward. The layout is that tensor's.
+    holder: Mutex<(Option<Py<PyAny>>, Layout)>,
+    dtype: DType,
+    /// Whether it came from the caller, and not from the allocator.
+    is_input: bool,
+}
+
+impl Lender for Loan {
+    fn address(&self) -> usize {
+        self.address.load(Ordering::Relaxed)
+    }
+}
+
+/// The loans of one call.
+#[derive(Default)]
+pub struct Loans(Mutex<Vec<Weak<Loan>>>);
+
+impl Loans {
+    pub fn add(&self, loan: Loan, device: Device) -> ForeignMemory {
+        let bytes = loan.holder.lock().1.span() * loan.dtype.size();
+        let loan = Arc::new(loan);
+        self.0.lock().push(Arc::downgrade(&loan));
+        // SAFETY: the loan holds the tensor that owns the memory, in every call that can reach it. PyTorch orders
+        // the memory's reuse after the work on its current stream, and leaves races between threads to its user.
+        unsafe { ForeignMemory::lent(device, bytes, loan) }
+    }
+
+    /// Those that something still uses.
+    pub fn outstanding(&self) -> Vec<Arc<Loan>> {
+        self.0.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Borrows the op's argument `name`.
+    pub fn borrow(
+        &self,
+        place: &Place<'_>,
+        [op, name]: [&str; 2],
+        tensor: &Bound<'_, PyAny>,
+    ) -> PyResult<Tensor> {
+        let (py, torch) = (tensor.py(), Torch::get(tensor.py())?);
+        if !tensor.is_instance(torch.tensor.bind(py))? {
+            let got = tensor.get_type().name()?;
+            return Err(PyTypeError::new_err(format!("{op}: `{name}` is of type {got}, expected a tensor")));
+        }
+        let refusal = |got: &dyn std::fmt::Display, expected| {
+            PyValueError::new_err(format!("{op}: `{name}` is {got}, expected {expected}"))
+        };
+        let (dtype, device) = (tensor.getattr(intern!(py, "dtype"))?, tensor.getattr(intern!(py, "device"))?);
+        let expected = "float32, bfloat16 or float16, or integers or bools where it takes those";
+        let dtype = torch.our_dtype(&dtype).ok_or_else(|| refusal(&dtype, expected))?;
+        let device = if device.eq(&place.torch_device)? { place.device } else { our_device(&device)? };
+        let (address, layout) = locate(tensor, dtype)?
+            .ok_or_else(|| refusal(&"without plain memory of its own", "an ordinary dense tensor"))?;
+        let memory = self.add(Loan::new(tensor.clone(), address, layout.clone(), dtype, true), device);
+        Tensor::from_foreign(memory, layout, dtype).map_err(|error| exception(py, error))
+    }
+}
+
+/// The first element's address, and the layout from there. A wrapper such as a `DTensor` has none, nor does a
+/// parameter whose storage was freed, and a lazily negated view does not hold its values.
+fn locate(tensor: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Option<(usize, Layout)>> {
+    let py = tensor.py();
+    let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
+    let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
+    let strides: Vec<usize> = tensor.call_method0(intern!(py, "stride"))?.extract()?;
+    let layout = Layout::strided(&shape, &strides, 0).map_err(|error| exception(py, error))?;
+    let has_memory =
+        address > offset * dtype.size() && !tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?;
+    Ok((has_memory || layout.numel() == 0).then_some((address, layout)))
+}
+
+/// Whether both reach the same elements in the same order.
+fn is_same(first: &Layout, second: &Layout) -> bool {
+    let moves_alike =
+        || first.axes().zip(second.strides()).all(|((len, own), &other)| len == 1 || own == other);
+    first.shape() == second.shape()
+        && (first.numel() == 0 || first.offset() == second.offset() && moves_alike())
+}
+
+/// PyTorch's tensor for a result. Equal results give one object, so that autograd sees that they are shared.
+pub fn hand_over(py: Python<'_>, result: &Tensor) -> PyResult<Py<PyAny>> {
+    let loan = result.lender().and_then(|lender| (lender as &dyn Any).downcast_ref::<Loan>());
+    let (loan, layout) = (loan.expect("all memory is PyTorch's"), result.layout());
+    let (whole, whole_layout) = loan.held(py);
+    if is_same(layout, &whole_layout) {
+        return Ok(whole.unbind());
+    }
+    let start: usize =
+        if loan.is_input { whole.call_method0(intern!(py, "storage_offset"))?.extract()? } else { 0 };
+    let axes =
+        (PyTuple::new(py, layout.shape())?, PyTuple::new(py, layout.strides())?, start + layout.offset());
+    // Detached, because autograd forbids writing to a view that a custom function made.
+    let view = whole.call_method1(intern!(py, "as_strided"), axes)?.call_method0(intern!(py, "detach"))?;
+    if !loan.is_input && layout.numel() == whole_layout.numel() {
+        loan.hold(view.clone().unbind(), layout.clone());
+    }
+    Ok(view.unbind())
+}
+
+impl Loan {
+    pub fn new(
+        tensor: Bound<'_, PyAny>,
+        address: usize,
+        layout: Layout,
+        dtype: DType,
+        is_input: bool,
+    ) -> Loan {
+        let address = AtomicUsize::new(if layout.numel() == 0 { NOWHERE } else { address });
+        Loan { address, holder: Mutex::new((Some(tensor.unbind()), layout)), dtype, is_input }
+    }
+
+    fn held<'py>(&self, py: Python<'py>) -> (Bound<'py, PyAny>, Layout) {
+        let (tensor, layout) = &*self.holder.lock();
+        (tensor.as_ref().expect("a call holds its tensors").bind(py).clone(), layout.clone())
+    }
+
+    fn hold(&self, tensor: Py<PyAny>, layout: Layout) {
+        // Dropped after the lock, since freeing a tensor lets other threads run.
+        let earlier = std::mem::replace(&mut *self.holder.lock(), (Some(tensor), layout));
+        drop(earlier);
+    }
+
+    /// Gives the tensor up. No op may use the memory until [`Loan::renew`].
+    pub fn suspend(&self) -> Option<Py<PyAny>> {
+        self.holder.lock().0.take()
+    }
+
+    /// Takes what PyTorch gives for the tensor that it saved.
+    pub fn renew<'py>(&self, place: &Place<'py>, given: &Bound<'py, PyAny>) -> PyResult<()> {
+        let (py, layout) = (given.py(), self.holder.lock().1.clone());
+        let is_alike = Torch::get(py)?.our_dtype(&given.getattr(intern!(py, "dtype"))?) == Some(self.dtype)
+            && given.getattr(intern!(py, "device"))?.eq(&place.torch_device)?;
+        let found =
+            locate(given, self.dtype)?.filter(|(_, found)| is_alike && found.shape() == layout.shape());
+        let changed =
+            "a tensor that was saved for backward came back freed, or with another shape, dtype or device";
+        let (mut address, found) = found.ok_or_else(|| PyRuntimeError::new_err(changed))?;
+        let alignment = |address: usize| (address | ALIGNMENT).trailing_zeros();
+        // Scratch gets a version of its own, since it may become a gradient that others then add to.
+        let mut tensor = if self.is_input { given.clone() } else { given.getattr(intern!(py, "data"))? };
+        if layout.numel() > 0 {
+            if !is_same(&found, &layout) || alignment(address) < alignment(self.address()) {
+                tensor = place.relay(&tensor, &layout)?;
+                address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+            }
+            self.address.store(address, Ordering::Relaxed);
+        }
+        self.hold(tensor.unbind(), layout);
+        Ok(())
+    }
+}
