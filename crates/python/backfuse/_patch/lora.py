@@ -83,7 +83,8 @@ def adapted(x: Tensor, adapter: Adapter, low: Tensor) -> Tensor:
 
 def project(x: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
     """Each layer's result. Their adapters read x once between them, and add to its gradient once."""
-    adapters = [adapter for layer in layers if (adapter := absorbable(layer, x)) is not None]
+    found = [absorbable(layer, x) for layer in layers]
+    adapters = [adapter for adapter in found if adapter is not None]
     if len(adapters) < len(layers):
         return [layer(x) for layer in layers]
     lows = functional.linear(x.flatten(end_dim=-2), torch.cat([adapter.a for adapter in adapters]))

@@ -36,14 +36,14 @@ def twin_of(layer: Layer, trial: Trial) -> Layer:
     nn.Module.__init__(twin)
     for name, part in trial.parts.items():
         twin.__dict__.pop(name, None)
-        setattr(twin, name, part)
+        setattr(twin, name, part.float() if isinstance(part, nn.Module) else part)
     if "config" in vars(twin):
         twin.config = copy.copy(twin.config)
         # Not through the setters, which reach into nested configs that the copy shares.
         twin.config._attn_implementation_internal = trial.attention
         twin.config._experts_implementation_internal = "eager"
         twin.config.return_dict = True
-    return twin.float()
+    return twin
 
 
 def compare(ours: Any, theirs: Any) -> None:
