@@ -50,11 +50,13 @@ class Mlp(Gated):
         down = layer.down_proj
         if not supported(gate, up) or gate.dtype != up.dtype:
             return down(layer.act_fn(gate) * up)
-        if plain_linear(down) and down.bias is None:
-            return backfuse.glu_linear(gate, up, down.weight, activation=activation)
-        adapter = lora.absorbable(down, gate)
-        if adapter is not None and adapter.base.bias is None:
-            return adapted_down(gate, up, adapter, activation)
+        # Without a backward there is no memory to save, and PyTorch's product is faster for a single token.
+        if torch.is_grad_enabled():
+            if plain_linear(down) and down.bias is None:
+                return backfuse.glu_linear(gate, up, down.weight, activation=activation)
+            adapter = lora.absorbable(down, gate)
+            if adapter is not None and adapter.base.bias is None:
+                return adapted_down(gate, up, adapter, activation)
         return down(backfuse.swiglu(gate, up, activation=activation))
 
     def trial(self, layer: Layer) -> Trial:

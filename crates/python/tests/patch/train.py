@@ -77,6 +77,7 @@ def assert_shards_alike():
     """Under FSDP, a layer has whole weights only during its own call."""
     from torch.distributed.fsdp import fully_shard
 
+    torch.manual_seed(0)
     plain, patched = tiny.pair("qwen3", "cpu", tie_word_embeddings=False)
     mesh, batch = torch.distributed.device_mesh.init_device_mesh("cpu", (2,)), tiny.padded("cpu")
     late = copy.deepcopy(plain)
@@ -94,6 +95,5 @@ def assert_shards_alike():
 if __name__ == "__main__":
     assert_trains_alike(sys.argv[1], on_cpu=True, ddp_backend="gloo")
     assert torch.distributed.get_world_size() == 2
-    torch.manual_seed(0)
     assert_shards_alike()
     torch.distributed.destroy_process_group()
