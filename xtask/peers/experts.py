@@ -12,7 +12,7 @@ def grouped_matmul(make: Maker, groups: int, rows: int, depth: int, cols: int) -
 
     def one_by_one(x: Tensor, weight: Tensor) -> Tensor:
         return torch.cat(
-            [part @ matrix for part, matrix in zip(x.split(sizes), weight.unbind(), strict=True)]
+            [part @ matrix for part, matrix in zip(torch.split(x, sizes), weight.unbind(), strict=True)]
         )
 
     return Workload(
@@ -20,6 +20,7 @@ def grouped_matmul(make: Maker, groups: int, rows: int, depth: int, cols: int) -
         lambda x, weight: functional.grouped_mm(x, weight, offs=offsets),
         {"loop": one_by_one},
         compiles=False,
+        state=offsets,
     )
 
 

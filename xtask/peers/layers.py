@@ -85,7 +85,7 @@ def rope(make: Maker, *shape: int) -> Workload:
 def rope_interleaved(make: Maker, *shape: int) -> Workload:
     def plain(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
         cos, sin = cos.chunk(2, -1)[0], sin.chunk(2, -1)[0]
-        pairs = [x.unflatten(-1, (-1, 2)).unbind(-1) for x in (q, k)]
+        pairs = [torch.unflatten(x, -1, (-1, 2)).unbind(-1) for x in (q, k)]
         return [torch.stack((a * cos - b * sin, b * cos + a * sin), -1).flatten(-2) for a, b in pairs]
 
     return Workload(rope_inputs(make, shape, (1, shape[-1])), plain)
@@ -229,7 +229,7 @@ def add_rows(
         main_grad.index_add_(0, ids, out_grad.float())
         return ids if table is None else functional.embedding(ids, table)
 
-    return Workload(lambda: [ids(), make.fixed(tokens, width)], plain)
+    return Workload(lambda: [ids(), make.fixed(tokens, width)], plain, state=main_grad)
 
 
 def embedding(make: Maker, *shape: int) -> Workload:

@@ -82,8 +82,7 @@ class Peer:
         return total_us / 1e3 / self.repeats
 
 
-def prepare(request: dict[str, Any], device: torch.device) -> dict[str, Peer]:
-    workload = WORKLOADS[request["op"]](Maker(device, DTYPES[request["dtype"]]), *request["shape"])
+def prepare(workload: Workload, sets: int, device: torch.device) -> dict[str, Peer]:
     functions = {"eager": workload.eager, **workload.others}
     if workload.compiles and device.type != "npu":
         torch.compiler.reset()
@@ -91,12 +90,12 @@ def prepare(request: dict[str, Any], device: torch.device) -> dict[str, Peer]:
     peers = {}
     for name, function in functions.items():
         try:
-            peers[name] = Peer(function, workload.inputs, request["sets"])
+            peers[name] = Peer(function, workload.inputs, sets)
         except RuntimeError as error:
             # torch_npu lacks some of PyTorch's ops, which must not end the other rows' timing.
             if device.type != "npu":
                 raise
-            print(f"{name} cannot run {request['op']}: {error}")
+            print(f"{name} cannot run this case: {error}")
     for peer in peers.values():
         torch.testing.assert_close(
             peer.fingerprint, next(iter(peers.values())).fingerprint, rtol=0.05, atol=0.05
@@ -142,7 +141,8 @@ def main() -> None:
         elif request["do"] == "prepare":
             peers.clear()
             release_memory()
-            peers = prepare(request, device)
+            make = Maker(device, DTYPES[request["dtype"]])
+            peers = prepare(WORKLOADS[request["op"]](make, *request["shape"]), request["sets"], device)
             release_memory()
         else:
             answer = sample(peers)

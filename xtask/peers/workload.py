@@ -47,6 +47,8 @@ class Workload:
     eager: Function
     others: Mapping[str, Function] = field(default_factory=dict)
     compiles: bool = True
+    # What the functions use besides their inputs.
+    state: Any = None
 
 
 def liger(name: str) -> Any:

@@ -89,7 +89,7 @@ def sdpa(
 ) -> Tensor:
     """Attention of `q [batch, heads, queries, size]` over `k` and `v [batch, key_heads, keys, size]`.
 
-    It takes the place of `torch.nn.functional.scaled_dot_product_attention`. A query that sees no key gives zeros.
+    It takes the place of PyTorch's `scaled_dot_product_attention`. A query that sees no key gives zeros.
 
     Args:
         attn_mask: True where a query attends, or floats that are added to the scores. It applies on top of

@@ -1,6 +1,6 @@
 """The ops as PyTorch's custom operators, which `torch.compile` can trace.
 
-A forward gives a handle besides its results, which carries its state and scratch to the one backward operator.
+Besides its results, a forward gives a handle that carries its state and scratch to the one backward operator.
 """
 
 import json
@@ -14,8 +14,8 @@ from ._calls import run_backward, run_forward
 from ._handles import handle_for, state_of
 from ._signature import Form, Signature
 
-# A handle is made on the host, which a replay would skip. Releases before 2.8 have no such tag.
-_TAGS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+# A handle is made on the host, which a replay would skip.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 # Permissions to overwrite, which change no result. The compiler decides by itself what memory is reused.
 _PERMISSIONS = ("in_place", "overwrite_logits")
@@ -115,7 +115,7 @@ def register(signature: Signature) -> Callable[..., Any]:
     parameters += [f"{kind} {name}_option" for name, kind in signature.options.items()]
     schema = f"({', '.join(parameters)}, int needs) -> {'()' if written else 'Tensor[]'}"
     name = f"backfuse::{signature.name}"
-    operator = torch.library.custom_op(name, forward, mutates_args=written, schema=schema, **_TAGS)
+    operator = torch.library.custom_op(name, forward, mutates_args=written, schema=schema, tags=_TAGS)
     operator.register_fake(fake)
     if signature.inputs:
         operator.register_autograd(differentiate, setup_context=keep)
@@ -163,6 +163,6 @@ _backward = torch.library.custom_op(
     _run_backward,
     mutates_args=(),
     schema="(Tensor handle, Tensor?[] read, Tensor?[] upstream, SymInt[] sizes, str forms) -> Tensor[]",
-    **_TAGS,
+    tags=_TAGS,
 )
 _backward.register_fake(_fake_backward)

@@ -81,7 +81,8 @@ def in_plain_format(op: str, tensor: Tensor | None, is_written: bool) -> Tensor 
         return tensor
     if is_written:
         raise ValueError(f"{op}: a tensor that it writes is in a private NPU format, expected ND")
-    return npu.npu_format_cast(tensor, _ND)
+    copy: Tensor = npu.npu_format_cast(tensor, _ND)
+    return copy
 
 
 def relay(empty: Empty, tensor: Tensor, strides: Sequence[int], span: int) -> Tensor:
@@ -96,7 +97,7 @@ def relay(empty: Empty, tensor: Tensor, strides: Sequence[int], span: int) -> Te
 def synchronize(device: torch.device | str | int | None = None) -> None:
     """Waits for the current stream, and raises `IndexError` if an op has met a bad index.
 
-    Without this, the error comes from a later op. By default it checks every accelerator that ops have run on.
+    Without this, the error comes from a later op. By default it checks each accelerator that was used.
     """
     used = [each for each, process in list(_used.items()) if process == os.getpid()]
     for each in used if device is None else [resolve(device)]:

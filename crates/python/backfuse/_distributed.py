@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -17,7 +18,7 @@ def name_of(group: Any) -> str | None:
 
 class Group:
     def __init__(self, name: str) -> None:
-        self._group = dist.distributed_c10d._resolve_process_group(name)
+        self._group = torch._C._distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
         self.rank: int = self._group.rank()
         self.size: int = self._group.size()
 

@@ -50,7 +50,7 @@ def embedding(
 def embed_grad_add(
     main_grad: Tensor, ids: Tensor, out_grad: Tensor, *, padding_index: int | None = None
 ) -> None:
-    """`main_grad[ids[t]] += out_grad[t]` for every token, summed in float32. With a bad id nothing changes."""
+    """`main_grad[ids[t]] += out_grad[t]` for every token, summed in float32. A bad id changes nothing."""
     _grad_add(main_grad, ids, out_grad, padding_index=padding_index)
 
 

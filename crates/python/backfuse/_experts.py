@@ -81,13 +81,13 @@ class Dispatch:
 
 
 def route(logits: Tensor, top_k: int, *, renormalise: bool = True) -> tuple[Tensor, Tensor]:
-    """For a router's `logits [.., experts]`: each token's weights `[.., top_k]`, and its experts, best first."""
+    """For `logits [.., experts]`: each token's weights `[.., top_k]`, and its experts, best first."""
     weights, chosen = _route(logits, top_k=top_k, renormalise=renormalise)
     return weights, chosen
 
 
 def permute_tokens(x: Tensor, dispatch: Dispatch) -> Tensor:
-    """A copy of each token of `x [.., width]` for each of its experts, sorted by expert: `[rows, width]`."""
+    """Each token of `x [.., width]` once for each of its experts, sorted by expert: `[rows, width]`."""
     return _permute(x, dispatch=dispatch._handle, rows=dispatch.experts.shape[0])[0]
 
 
@@ -96,7 +96,7 @@ def grouped_matmul(
 ) -> Tensor:
     """Each group of rows of `x [rows, K]` times its own matrix of `weight [groups, K, N]`.
 
-    Give either the `offsets` just past each group's last row, or the `counts` of its rows. Later rows give zeros.
+    Give the `offsets` just past each group's last row, or the `counts` of its rows. Later rows give zeros.
     """
     if (offsets is None) == (counts is None):
         raise TypeError("grouped_matmul: give either `offsets` or `counts`")

@@ -8,7 +8,6 @@ from ._autocast import lowered, promoted
 from ._op import Op
 from ._signature import Form, Signature
 
-
 Activation = Literal["silu", "swish", "gelu_tanh"]
 
 _OPTIONS = {

@@ -9,9 +9,9 @@ from torch import Tensor
 def handle_for(state: object) -> Tensor:
     """A tensor whose storage keeps `state` alive, as its attribute of that name."""
     handle = torch.empty(1, dtype=torch.uint8, device="cpu")
-    handle.untyped_storage().state = state
+    vars(handle.untyped_storage())["state"] = state
     return handle
 
 
 def state_of(handle: Tensor) -> Any:
-    return handle.untyped_storage().state
+    return vars(handle.untyped_storage())["state"]

@@ -150,7 +150,7 @@ def cross_entropy(
     return_predicted_tokens: bool = False,
     return_softmax: bool = False,
 ) -> Any:
-    """The loss of `logits [.., classes]` against classes `target [..]`, or soft labels in the logits' shape.
+    """The loss of `logits [.., classes]` against classes `target [..]`, or soft labels of their shape.
 
     Returns a tensor or, with any `return_` option, a `Loss`. A mean over no kept token is 0.
 
@@ -163,7 +163,7 @@ def cross_entropy(
         loss_dtype: float32, as under autocast, or by default the logits' dtype.
         divisor: In place of what a mean divides by, such as the tokens of all micro-batches.
         in_place: Lets backward use up what forward saved. A second backward is then refused.
-        overwrite_logits: Gives up the logits' memory for the gradient, unless they are a leaf or a view of one.
+        overwrite_logits: Gives up the logits' memory, unless they are a leaf or a view of one.
         group: The ranks over which the classes are split, in rank order. Every rank gives all targets.
     """
     if loss_dtype is None and is_autocasting(logits):
@@ -219,7 +219,7 @@ def linear_cross_entropy(
     return_token_accuracy: bool = False,
     return_predicted_tokens: bool = False,
 ) -> Any:
-    """`cross_entropy(linear(hidden, weight, bias), target)` in float32, without ever holding all the logits.
+    """`cross_entropy(linear(hidden, weight, bias), target)` in float32, without holding all the logits.
 
     Args:
         ce_weight: For each class.
@@ -227,7 +227,7 @@ def linear_cross_entropy(
         main_grad: Backward adds the weight's gradient into this, and not into `weight.grad`.
         scratch_bytes: The most that it holds for logits: by default 128 MiB on the CPU, and else 1 GiB.
         most_tokens: In a chunk.
-        most_kept: A promise that at most this many tokens are not ignored, so that an accelerator can skip the rest.
+        most_kept: A promise that no more tokens than this count, so that an accelerator can skip the rest.
         recompute: Keeps nothing between forward and backward, which costs a fourth matrix product.
         allow_tf32: Lets a GPU cut float32 inputs to 11 significant bits.
     """
@@ -294,7 +294,7 @@ def cross_entropy_backward_from_softmax(
     ignore_index: int = -100,
     dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """`(softmax - one_hot(target)) * upstream`, rounded once. `upstream` is one number or one for each token."""
+    """`(softmax - one_hot(target)) * upstream`, rounded once. `upstream` is one number, or one a token."""
     return _from_softmax(softmax, target, upstream, ignore_index=ignore_index, dtype=dtype)[0]
 
 

@@ -16,7 +16,7 @@ _WRITTEN = (0, 2, 3, 4, 5)
 class AdamW(torch.optim.Optimizer):
     """As `torch.optim.AdamW`, but updates too small for a 16-bit parameter add up in its master weight.
 
-    `lr`, and `grad_scale`, which multiplies each gradient first, may be float32 tensors on the parameters' device.
+    `grad_scale` multiplies each gradient first. It and `lr` may be float32 tensors on the parameters' device.
     """
 
     def __init__(

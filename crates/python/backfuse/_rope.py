@@ -73,9 +73,10 @@ def rope(
     tokens_first: bool = False,
     in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Rotates `q` and `k [batch, heads, tokens, size]` by the tables `[tokens, rotary]` or `[batch, tokens, rotary]`.
+    """Rotates `q` and `k [batch, heads, tokens, size]` by each token's angles.
 
     Args:
+        cos: `[tokens, rotary]` or `[batch, tokens, rotary]`, as `sin` is.
         interleaved: Pairs neighbours, and not elements half of `rotary` apart.
         rotary: How many elements turn. The default is the tables' width, or the size if that is less.
         tokens_first: The inputs are `[batch, tokens, heads, size]` or `[tokens, heads, size]`.
@@ -113,9 +114,9 @@ def rms_norm_rope(
 def merge_rope_streams(
     cos: Tensor, sin: Tensor, sections: Sequence[int], *, interleaved: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Multimodal RoPE: from tables `[3, .., rotary]` for time, height and width, the one pair that `rope` takes.
+    """Multimodal RoPE: from tables `[3, .., rotary]` for time, height and width, the pair that `rope` takes.
 
-    `sections` counts the pairs that follow each: in three runs as in Qwen2.5-VL, or `interleaved` as in Qwen3.5.
+    `sections` counts the pairs that follow each: in runs as in Qwen2.5-VL, or `interleaved` as in Qwen3.5.
     """
     cos, sin = _merge(cos, sin, sections=list(sections), interleaved=interleaved)
     return cos, sin
@@ -155,7 +156,7 @@ def patch_rope_tables(
     merge: int = 2,
     device: torch.device | str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The tables `[patches, size]` of Qwen's vision encoders, for images of `(frames, rows, cols)` patches."""
+    """The tables `[patches, size]` of Qwen's vision encoders, for `grids` of `(frames, rows, cols)`."""
     options = {"grids": grids, "size": size, "theta": theta, "merge": merge, "device": resolve(device)}
     cos, sin = run_forward("patch_rope_tables", [], options)[0]
     return cos, sin

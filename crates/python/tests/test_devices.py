@@ -48,7 +48,7 @@ def test_python_runs_beside_a_kernel():
     values = total.numpy()
 
     def watch():
-        # Only in the middle of a call do the rows differ. This thread holds the lock from one read to the next.
+        # Only in the middle of a call is the first row ahead of the last.
         while not stop.is_set():
             if values[0, 0] > values[-1, 0]:
                 seen.set()
