@@ -31,9 +31,9 @@ pub struct Options {
     /// Also run the cases past 2^31 elements, which need 18 GB on the CPU and 56 GB on an accelerator
     #[arg(long)]
     large: bool,
-    /// Only the case with this number, as a report gives it
-    #[arg(long, value_name = "N", requires = "op")]
-    case: Option<usize>,
+    /// Only the cases with these numbers, as a report gives them
+    #[arg(long, value_name = "N,..", value_delimiter = ',', requires = "op")]
+    case: Vec<usize>,
     /// Where to write every case's result [default: target/parity-DEVICE.txt]
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
@@ -69,7 +69,7 @@ pub fn run(options: &Options) -> Result<()> {
     }
 
     // A vendor's operator that faults takes its process's device with it, or the process itself.
-    let workers = (is_npu && options.case.is_none()).then(Workers::default);
+    let workers = (is_npu && options.case.len() != 1).then(Workers::default);
     let judge = |case: &Planned| {
         workers.as_ref().map_or_else(|| Verdict::of(case, device), |workers| workers.ask(case))
     };
@@ -98,7 +98,7 @@ fn plan(options: &Options, device: Device) -> Vec<Planned> {
         .selection
         .ops()
         .flat_map(of_op)
-        .filter(|case| options.case.is_none_or(|number| number == case.1));
+        .filter(|case| options.case.is_empty() || options.case.contains(&case.1));
     chosen
         .enumerate()
         .map(|(index, (op, number, (dtype, trial)))| Planned { index, op, number, dtype, trial })

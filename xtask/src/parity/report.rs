@@ -37,7 +37,7 @@ impl<'a> Report<'a> {
         let name = format!(
             "parity-{}{}.txt",
             device.to_string().replace(':', "-"),
-            options.case.map_or("", |_| "-replay")
+            if options.case.is_empty() { "" } else { "-replay" }
         );
         let path = options.report.clone().unwrap_or_else(|| PathBuf::from("target").join(name));
         let file = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::File::create(&path));
@@ -133,7 +133,7 @@ impl<'a> Report<'a> {
         let entry = format!(
             "  {outcome} {trial:?}\n    error {error:.2e}, bound {bound:.2e}{shown_route}: {at}\n    replay: {replay}"
         );
-        match *outcome == Outcome::Passed && self.options.case.is_none() {
+        match *outcome == Outcome::Passed && self.options.case.is_empty() {
             true => writeln!(self.file, "{entry}")?,
             false => self.say(&entry)?,
         }
