@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from workload import Function, Maker, Workload, liger
 
 
@@ -214,6 +215,64 @@ def sdpa_packed(make: Maker, *shape: int) -> Workload:
     return sdpa(make, *shape)
 
 
+def sdpa_full_repeatable(make: Maker, *shape: int) -> Workload:
+    return sdpa_full(make, *shape)
+
+
+def sdpa_with(make: Maker, shape: tuple[int, ...], eager: Function, **others: Function) -> Workload:
+    return Workload(sdpa(make, *shape).inputs, eager, others, compiles=False)
+
+
+def attend_grouped(**options: Any) -> Function:
+    return partial(functional.scaled_dot_product_attention, enable_gqa=True, **options)
+
+
+def flex(make: Maker, tokens: int, sees: Function, change: Function | None = None) -> dict[str, Function]:
+    """FlexAttention, which has a backward only on a GPU."""
+    if make.device.type != "cuda":
+        return {}
+    torch.compiler.reset()
+    blocks = create_block_mask(lambda _b, _h, query, key: sees(query - key), None, None, tokens, tokens)
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return {"flex": partial(compiled, score_mod=change, block_mask=blocks, enable_gqa=True)}
+
+
+def sdpa_windowed(make: Maker, *shape: int) -> Workload:
+    def sees(behind: Tensor) -> Tensor:
+        return (behind >= 0) & (behind <= shape[3] // 4)
+
+    places = torch.arange(shape[3], device=make.device)
+    eager = attend_grouped(attn_mask=sees(places[:, None] - places))
+    return sdpa_with(make, shape, eager, **flex(make, shape[3], sees))
+
+
+def sdpa_masked(make: Maker, *shape: int) -> Workload:
+    return sdpa_with(make, shape, attend_grouped(attn_mask=make.fixed(shape[0], 1, shape[3], shape[3]) > 0))
+
+
+def sdpa_biased(make: Maker, *shape: int) -> Workload:
+    return sdpa_with(make, shape, attend_grouped(attn_mask=make.fixed(shape[0], 1, shape[3], shape[3])))
+
+
+def sdpa_capped(make: Maker, *shape: int) -> Workload:
+    _, heads, key_heads, tokens, size = shape
+    hidden = torch.ones(tokens, tokens, dtype=torch.bool, device=make.device).triu(1)
+
+    def cap(scores: Tensor) -> Tensor:
+        return 50 * torch.tanh(scores / 50)
+
+    def eager(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (x.repeat_interleave(heads // key_heads, 1) for x in (k, v))
+        return cap(q @ k.mT * size**-0.5).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+    fused = flex(make, tokens, lambda behind: behind >= 0, lambda score, _b, _h, _query, _key: cap(score))
+    return sdpa_with(make, shape, eager, **fused)
+
+
+def sdpa_dropout(make: Maker, *shape: int) -> Workload:
+    return sdpa_with(make, shape, attend_grouped(is_causal=True, dropout_p=0.1))
+
+
 def zipf_ids(make: Maker, tokens: int, vocabulary: int) -> Tensor:
     return ((vocabulary + 1) ** torch.rand(tokens, device=make.device, dtype=torch.float64)).long() - 1
 
@@ -251,14 +310,14 @@ def embed_frequent(make: Maker, *shape: int) -> Workload:
 NORMS = (norm, add_norm, gated_norm, layer_norm)
 ROPES = (rope, rope_interleaved, rope_partial, rope_in_place, rope_vision, norm_rope)
 ACTIVATIONS = (swiglu, geglu, swiglu_clamped, glu_linear)
+ATTENTIONS = (sdpa, sdpa_full, sdpa_repeatable, sdpa_full_repeatable, sdpa_packed)
+ATTENTION_OPTIONS = (sdpa_windowed, sdpa_masked, sdpa_biased, sdpa_capped, sdpa_dropout)
 ALL = (
     *NORMS,
     *ROPES,
     *ACTIVATIONS,
-    sdpa,
-    sdpa_full,
-    sdpa_repeatable,
-    sdpa_packed,
+    *ATTENTIONS,
+    *ATTENTION_OPTIONS,
     embedding,
     embed_grad_add,
     embed_frequent,

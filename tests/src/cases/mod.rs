@@ -20,7 +20,7 @@ use proptest::{prelude::*, sample::select};
 use crate::Op;
 
 /// Every op.
-pub static OPS: [Op; 38] = [
+pub static OPS: [Op; 44] = [
     loss::logits::PLAIN,
     loss::logits::UNREDUCED,
     loss::logits::OPTIONS,
@@ -48,6 +48,12 @@ pub static OPS: [Op; 38] = [
     sdpa::FULL,
     sdpa::REPEATABLE,
     sdpa::PACKED,
+    sdpa::FULL_REPEATABLE,
+    sdpa::WINDOWED,
+    sdpa::MASKED,
+    sdpa::BIASED,
+    sdpa::CAPPED,
+    sdpa::DROPOUT,
     embed::EMBEDDING,
     embed::GRADIENT,
     embed::FREQUENT,

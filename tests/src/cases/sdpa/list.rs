@@ -72,12 +72,43 @@ pub const REPEATABLE: Op = variant!("sdpa_repeatable", repeatable, |dtype| {
 
 pub const PACKED: Op = variant!("sdpa_packed", packed, packed_cases);
 
+/// An op that is there to be timed: the cases of `sdpa` check its option.
+macro_rules! timed {
+    ($name:literal, $change:expr) => {
+        Op {
+            arbitrary: |dtype| {
+                let case = move |tokens| shared(($change)(&Sdpa::causal([1, 2, 1, tokens, 8], dtype)));
+                (1..12usize).prop_map(case).boxed()
+            },
+            ..variant!($name, $change, |_| Vec::new())
+        }
+    };
+}
+
+pub const FULL_REPEATABLE: Op = timed!("sdpa_full_repeatable", |case| repeatable(&full(case)));
+pub const WINDOWED: Op = timed!("sdpa_windowed", windowed);
+pub const MASKED: Op = timed!("sdpa_masked", |case| masked(case, DType::Bool));
+pub const BIASED: Op = timed!("sdpa_biased", |case: &Sdpa| masked(case, case.dtype));
+pub const CAPPED: Op = timed!("sdpa_capped", |case: &Sdpa| case.with(|it| it.options.softcap = Some(50.0)));
+pub const DROPOUT: Op = timed!("sdpa_dropout", |case: &Sdpa| {
+    case.with(|it| it.options.dropout = Some(Dropout { probability: 0.1, seed: 0 }))
+});
+
 fn full(case: &Sdpa) -> Sdpa {
     case.with(|it| it.options.causal = Causal::No)
 }
 
 fn repeatable(case: &Sdpa) -> Sdpa {
     case.with(|it| it.options.deterministic = true)
+}
+
+fn windowed(case: &Sdpa) -> Sdpa {
+    case.with(|it| it.options.window = Some(Window { before: case.keys / 4, after: 0 }))
+}
+
+/// A mask that the heads share, in place of causality, as transformers passes one.
+fn masked(case: &Sdpa, dtype: DType) -> Sdpa {
+    full(case).with(|it| it.mask = Some((dtype, 0b0010)))
 }
 
 /// The rows of the batch as sequences of 0.1 to 1.7 times their length, with as many scores in all.
@@ -94,14 +125,16 @@ fn benchmark(shape: &[usize], dtype: DType, change: fn(&Sdpa) -> Sdpa) -> Option
     (key_heads > 0 && heads.is_multiple_of(key_heads)).then(|| {
         let case = change(&Sdpa::causal([batch, heads, key_heads, tokens, size], dtype));
         let halves = if case.options.causal == Causal::No { 2 } else { 1 };
+        let too_far = case.options.window.map_or(0, |window| tokens - window.before);
         Benchmark {
             bytes: 6 * case.batch * (heads + key_heads) * case.queries * size * dtype.size(),
-            flops: halves * 7 * batch * heads * tokens * tokens * size,
+            flops: 7 * batch * heads * (halves * tokens * tokens - too_far * too_far) * size,
             case: shared(case),
         }
     })
 }
 
+/// docs/testing.md picks from these and the packed ones by number, for the race checker.
 fn cases(dtype: DType) -> Vec<Arc<dyn Case>> {
     let sizes = [
         [2, 6, 2, 70, 64],
@@ -153,6 +186,13 @@ fn cases(dtype: DType) -> Vec<Arc<dyn Case>> {
         tiled.with(|it| it.options.dropout = dropout),
         tiled.with(|it| (it.options, it.mask) = (everything, Some((dtype, 0)))),
     ]);
+    // Aligned rows of a mask are read 16 bytes at a time, and wide heads have kernels of their own.
+    let aligned = full(&tiled).with(|it| it.keys = 144);
+    cases.extend(
+        [DType::Bool, dtype, DType::F32].map(|mask| aligned.with(|it| it.mask = Some((mask, 0b0010)))),
+    );
+    let widest = aligned.with(|it| (it.batch, it.queries, it.size, it.value_size) = (1, 140, 136, 144));
+    cases.push(widest.with(|it| (it.options, it.mask) = (everything, Some((dtype, 0b0010)))));
     all(cases)
 }
 
@@ -225,6 +265,7 @@ fn arbitrary(dtype: DType) -> impl Strategy<Value = Sdpa> {
             options,
             mask,
             packed: None,
+            origin: [0; 3],
         };
         lengths.map(|lengths| case.packed(&lengths, batch)).unwrap_or(case)
     })

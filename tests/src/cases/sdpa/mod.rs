@@ -17,7 +17,7 @@ use crate::{
 
 mod list;
 
-pub use list::{FULL, OP, PACKED, REPEATABLE};
+pub use list::{BIASED, CAPPED, DROPOUT, FULL, FULL_REPEATABLE, MASKED, OP, PACKED, REPEATABLE, WINDOWED};
 
 #[derive(Clone, Debug)]
 struct Sdpa {
@@ -33,6 +33,8 @@ struct Sdpa {
     /// Its dtype, and a bit for each axis of the scores that it is broadcast along.
     mask: Option<(DType, usize)>,
     packed: Option<Arc<Packed>>,
+    /// For a window, its first head, query and key in the large case, on which dropout depends.
+    origin: [usize; 3],
 }
 
 struct Packed {
@@ -75,6 +77,7 @@ impl Sdpa {
             options: SdpaOptions { causal: Causal::TopLeft, ..Default::default() },
             mask: None,
             packed: None,
+            origin: [0; 3],
         }
     }
 
@@ -140,7 +143,9 @@ impl Sdpa {
                 _ => entry.map(|(_, bias)| bias),
             };
             let survival = self.options.dropout.map(|dropout @ Dropout { probability, .. }| {
-                Real::exact(dropout.keeps(head, query, index)) / Real::exact(1.0 - f64::from(probability))
+                let [first_head, first_query, first_key] = self.origin;
+                Real::exact(dropout.keeps(first_head + head, first_query + query, first_key + index))
+                    / Real::exact(1.0 - f64::from(probability))
             });
             let (key, value) =
                 (row(&inputs[1], self.size, first + index), row(&inputs[2], self.value_size, first + index));
@@ -226,13 +231,21 @@ impl Case for Sdpa {
         let keys = *self.seen_by(queries.start).first()?..self.seen_by(queries.end - 1).last()? + 1;
         let q = vec![batch.clone(), key_head.start * self.group..key_head.end * self.group, queries.clone()];
         let k = vec![batch, key_head, keys.clone()];
+        let mask = self.mask.map(|(_, broadcast)| {
+            let part = |(axis, range): (usize, &Range<usize>)| {
+                if broadcast >> axis & 1 == 1 { 0..1 } else { range.clone() }
+            };
+            Vec::from_iter(q.iter().chain([&keys]).enumerate().map(part))
+        });
         let case = self.with(|case| {
+            case.origin = [q[0].start * self.key_heads * self.group + q[1].start, queries.start, keys.start];
             (case.batch, case.key_heads, case.queries, case.keys, case.packed) =
                 (1, 1, queries.len(), keys.len(), None);
             if case.options.causal != Causal::No {
                 case.options.causal = Causal::BottomRight;
             }
         });
-        Some(Window { case: Box::new(case), inputs: vec![q.clone(), k.clone(), k], outputs: vec![Some(q)] })
+        let inputs = [q.clone(), k.clone(), k].into_iter().chain(mask).collect();
+        Some(Window { case: Box::new(case), inputs, outputs: vec![Some(q)] })
     }
 }
