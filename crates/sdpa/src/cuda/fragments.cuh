@@ -43,10 +43,11 @@ struct Softmax {
     // What the sums so far must be multiplied by.
     float shrink[2];
 
-    // Turns scores into weights. The exponents are the scores times `scale`, which is positive.
-    template <int WIDTH> DEVICE void add(Fragment<WIDTH>& scores, float scale) {
+    // Turns scores into weights. The exponents are the scores times `scale`, which is positive. Columns from
+    // SEEN on are hidden.
+    template <int SEEN = COLS> DEVICE void add(Fragment<COLS>& scores, float scale) {
         float top[2] = {scores[0], scores[2]};
-        UNROLL for (int i = 0; i < scores.COUNT; i++) top[scores.half(i)] = fmaxf(top[scores.half(i)], scores[i]);
+        UNROLL for (int i = 0; i < SEEN / 2; i++) top[scores.half(i)] = fmaxf(top[scores.half(i)], scores[i]);
         UNROLL for (int half = 0; half < 2; half++) {
             top[half] = fmaxf(max[half], __fmul_rn(reduce_lanes<4>(top[half], Max()), scale));
             shrink[half] = exp2_fast(max[half] - top[half]);
@@ -56,8 +57,8 @@ struct Softmax {
         // The maximum was rounded after scaling. A fused product is not, and for huge scores the gap would overflow.
         if (fmaxf(fabsf(max[0]), fabsf(max[1])) > 4096.f) scores.scale(scale, scale), scale = 1.f;
         UNROLL for (int i = 0; i < scores.COUNT; i++) {
-            scores[i] = exp2_fast(fmaf(scores[i], scale, -max[scores.half(i)]));
-            total[scores.half(i)] += scores[i];
+            scores[i] = i < SEEN / 2 ? exp2_fast(fmaf(scores[i], scale, -max[scores.half(i)])) : 0.f;
+            if (i < SEEN / 2) total[scores.half(i)] += scores[i];
         }
     }
 

@@ -37,14 +37,12 @@ pub fn backward(
 ) -> Result<()> {
     let [grad_q, grad_k, grad_v] = pass.grads.each_ref().map(Option::is_some);
     if !(hopper::takes(stream, problem) && hopper::can_map(&pass.upstream) && (grad_k || grad_v)) {
-        return portable::backward(ctx, stream, problem, pass, grad_k || grad_v);
+        return portable::backward(ctx, stream, problem, pass, grad_k || grad_v).map(drop);
     }
     // Hopper's kernel adds up q's gradient in no fixed order.
     let is_ordered = grad_q && (problem.deterministic || stream.gpu().is_deterministic());
-    if is_ordered {
-        portable::backward(ctx, stream, problem, pass, false)?;
-    }
-    hopper::backward(ctx, stream, problem, pass, grad_q && !is_ordered)
+    let expected = is_ordered.then(|| portable::backward(ctx, stream, problem, pass, false)).transpose()?;
+    hopper::backward(ctx, stream, problem, pass, grad_q && !is_ordered, expected.as_ref())
 }
 
 /// What a kernel keeps a tile of, while the other side streams past.

@@ -14,11 +14,16 @@ struct Statistics { float log_sums[COLS], expected[COLS]; };
 // A tile of q's gradient, in the order of the consumers' registers, so that every access is dense.
 struct QuerySums { float4 quads[CONSUMER_WARPS][8][32]; };
 
+// The first of a warp's 16 queries there. The sums of a warp that has none are never touched.
+DEVICE int share_row(int warp) { return warp * 16 % COLS; }
+
 struct Tensors {
     Heads<const T> upstream, out;
     // Null where none is wanted.
     Heads<T> grad_q, grad_k, grad_v;
     const float* log_sums;
+    // Laid out as the log sums. Null unless an earlier kernel has made it.
+    const float* expected;
     // These two have an element for every tile of queries and, within that, every head.
     Statistics* statistics;
     QuerySums* sums;
@@ -40,6 +45,8 @@ struct Job {
     int batch, key_head, first_key, tiles;
     // Of its first tile and head, in the arrays above.
     int first_index;
+    // Where the queries that see it end.
+    int end;
 };
 
 struct Shared {
@@ -50,7 +57,7 @@ struct Shared {
     Statistics statistics[STAGES];
     Job job;
     Gates<1, true> job_gates;
-    Gates<STAGES> gates;
+    Gates<STAGES, true> gates;
     Barrier score_grads_written[2];
 };
 
@@ -80,7 +87,8 @@ DEVICE void produce(const Problem& problem, const Tickets& tickets, const Maps& 
                          place.head,
                          place.sequence.first_key + place.first_row,
                          begin < end ? (end + COLS - 1) / COLS - first_tile : 1,
-                         (place.first_query_tile(problem, COLS) + first_tile) * problem.heads + first_head};
+                         (place.first_query_tile(problem, COLS) + first_tile) * problem.heads + first_head,
+                         end - first_tile * COLS};
         const int key_head = place.head / tensors.parts;
         memory.k.prefetch(maps.k, job.batch, key_head, job.first_key);
         memory.v.prefetch(maps.v, job.batch, key_head, job.first_key);
@@ -111,6 +119,9 @@ DEVICE void produce(const Problem& problem, const Tickets& tickets, const Maps& 
 }
 
 struct Consumer {
+    // In place of a step's index: before the first, and where the warp's queries lie past the job's end.
+    static constexpr int NO_STEP = -1, NO_SHARE = -2;
+
     const Problem& problem;
     const Tensors& tensors;
     int warp;
@@ -133,8 +144,8 @@ struct Consumer {
     }
 
     // The other warpgroup has read this buffer, since each says that it has written only once its last share is done.
-    DEVICE void write_score_grads(const Rounded<COLS>& score_grads) {
-        UNROLL for (int square = 0; square < COLS / 16; square++)
+    template <int WIDTH> DEVICE void write_score_grads(const Rounded<WIDTH>& score_grads) {
+        UNROLL for (int square = 0; square < WIDTH / 16; square++)
             store_square(memory.score_grads[write_at.stage].panels[square / 4] + warp * 16 * 128, square % 4,
                          &score_grads.words[square * 4]);
         publish_writes();
@@ -149,17 +160,18 @@ struct Consumer {
     DEVICE void add_share(int index) {
         pin(share.values);
         read_at.advance();
+        if (index == NO_SHARE) return;
         UNROLL for (int i = 0; i < 8; i++)
             asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&tensors.sums[index].quads[warp][i][lane()]),
                          "f"(share[4 * i]), "f"(share[4 * i + 1]), "f"(share[4 * i + 2]), "f"(share[4 * i + 3]));
     }
 
-    // `previous` is the index of the step before, if the job has had one.
-    template <bool IS_FIRST> DEVICE void step(int tile, int previous) {
+    // `previous` is the index of the step before, if the job has had one. Only the first WIDTH queries take part.
+    template <bool IS_FIRST, int WIDTH = COLS> DEVICE void step(int tile, int previous) {
         constexpr bool HAS_SHARE = SHARES && !IS_FIRST;
         const auto& stage = memory.stages[at.stage];
         const Statistics& statistics = memory.statistics[at.stage];
-        Fragment<COLS> scores, products;
+        Fragment<WIDTH> scores, products;
         memory.gates.await(at);
         turns.take();
         start_scores(scores, memory.k, warp / 4 * 64, stage.q);
@@ -177,7 +189,7 @@ struct Consumer {
         pin(products.values);
         UNROLL for (int i = 0; i < scores.COUNT; i++)
             products[i] = scores[i] * (products[i] - statistics.expected[scores.col(i)]);
-        const Rounded<COLS> weights(scores), score_grads(products);
+        const Rounded<WIDTH> weights(scores), score_grads(products);
 
         if (HAS_SHARE) await_score_grads();
         turns.take();
@@ -210,11 +222,14 @@ struct Consumer {
         for (;;) {
             memory.job_gates.await(job_at);
             if (memory.job.tiles == 0) return;
-            int previous = -1;
+            int previous = NO_STEP;
             each_step(problem, memory.job.tiles, memory.job.first_index, [&](int tile, int, int index) {
-                if (previous < 0) step<true>(tile, previous);
-                else step<false>(tile, previous);
-                previous = index;
+                // The first step has the last queries, which often fill no more than half of it.
+                const int queries = memory.job.end - tile * COLS;
+                if (previous != NO_STEP) step<false>(tile, previous);
+                else if (COLS > 64 && queries <= 64) step<true, 64>(tile, previous);
+                else step<true>(tile, previous);
+                previous = share_row(warp) < queries ? index : NO_SHARE;
             });
             if (SHARES) await_score_grads(), start_share(), await_products<0>();
             const Job job = memory.job;
@@ -257,16 +272,21 @@ KERNEL(256) prepare_grads(const __grid_constant__ Problem problem, Tickets ticke
     Pack<T, 8> left[COLS / DOWN] = {}, right[COLS / DOWN] = {};
     UNROLL for (int i = 0; i < COLS / DOWN; i++) {
         const int row = top + i * DOWN;
-        if (row >= tile.band.rows || col >= problem.value_size) continue;
+        if (tensors.expected || row >= tile.band.rows || col >= problem.value_size) continue;
         left[i].load(tensors.upstream.tokens(tile.batch, tile.head)[tile.first + row] + col);
         right[i].load(tensors.out.tokens(tile.batch, tile.head)[tile.first + row] + col);
     }
     Statistics& statistics = tensors.statistics[tile.index];
-    if (const int row = threadIdx.x; row < COLS)
-        statistics.log_sums[row] =
-            row < tile.band.rows ? tensors.log_sums[problem.query_index(tile.batch, tile.head, tile.first + row)] : infinity();
-    if (SHARES) UNROLL for (int i = 0; i < 8; i++) tensors.sums[tile.index].quads[i][threadIdx.x / 32][lane()] = {};
+    if (const int row = threadIdx.x; row < COLS) {
+        const i64 index = problem.query_index(tile.batch, tile.head, tile.first + row);
+        statistics.log_sums[row] = row < tile.band.rows ? tensors.log_sums[index] : infinity();
+        if (tensors.expected) statistics.expected[row] = row < tile.band.rows ? tensors.expected[index] : 0.f;
+    }
+    UNROLL for (int warp = 0; warp < CONSUMER_WARPS; warp++)
+        if (SHARES && share_row(warp) < tile.band.rows)
+            tensors.sums[tile.index].quads[warp][threadIdx.x / 32][lane()] = {};
     if (thread_index() == 0 && tickets.drawn) *tickets.drawn = 0;
+    if (tensors.expected) return;
     UNROLL for (int i = 0; i < COLS / DOWN; i++) {
         const Floats<8> a = left[i].widened(), b = right[i].widened();
         float sum = 0.f;
@@ -281,7 +301,7 @@ KERNEL(256) finish_grads(const __grid_constant__ Problem problem, const __grid_c
     __shared__ __align__(16) Staging staging[CONSUMER_WARPS];
     await_earlier_kernels();
     const QueryTile tile(problem);
-    const int warp = threadIdx.x / 32, row = warp * 16 % COLS, col = warp * 16 / COLS * 64;
+    const int warp = threadIdx.x / 32, row = share_row(warp), col = warp * 16 / COLS * 64;
     if (row >= tile.band.rows) return;
     Fragment<64> sums;
     UNROLL for (int i = 0; i < 8; i++) {

@@ -95,7 +95,7 @@ struct Consumer {
         has_sums = true;
     }
 
-    template <int PENDING> DEVICE void end_keys() {
+    template <int PENDING, bool IS_FIRST = false> DEVICE void end_keys() {
         turns.pass();
         const Band band = job->band.from(warp * 16, step * COLS);
         await_products<PENDING>();
@@ -103,7 +103,9 @@ struct Consumer {
         memory.k_gates.release(k_at);
         if (step == 0) memory.q_gates.release(q_at);
         band.hide(scores);
-        softmax.add(scores, problem.exponent_scale);
+        // A job's first step has its last keys, of which the warp often sees no more than half.
+        if (IS_FIRST && (band.rows <= 0 || band.end(16) <= COLS / 2)) softmax.add<COLS / 2>(scores, problem.exponent_scale);
+        else softmax.add(scores, problem.exponent_scale);
         pin(scores.values);
     }
 
@@ -144,7 +146,7 @@ struct Consumer {
             start_keys();
             start_values();
             softmax = {};
-            end_keys<1>();
+            end_keys<1, true>();
             end_values();
             store(done, finished);
         }

@@ -24,9 +24,6 @@ const FEWEST_QUERIES: usize = 64;
 /// A job over fewer queries gains less from a split than joining the parts costs.
 const SHORTEST_SPLIT: usize = 384;
 
-/// The sums of q's gradient for one step of backward.
-const SHARE: usize = 2 * 64 * 64;
-
 /// From this many queries a sequence on, tiles of 192 waste little.
 const LONG: usize = 2048;
 
@@ -52,6 +49,8 @@ pub fn can_map(heads: &Tensor) -> bool {
 
 struct Plan {
     program: Program,
+    /// What heads are padded to.
+    size: usize,
     /// A job's tokens, 64 for each warpgroup that multiplies.
     rows: usize,
     /// A step's.
@@ -72,7 +71,7 @@ impl Plan {
             .number("COLS", cols)
             .number("STAGES", stages)
             .number("SHARED_BYTES", SHARED_BYTES);
-        Plan { program, rows: 64 * consumers, cols }
+        Plan { program, size, rows: 64 * consumers, cols }
     }
 
     /// With small heads the softmax takes as long as the products, and a third warpgroup hides more of it.
@@ -83,10 +82,16 @@ impl Plan {
         }
     }
 
-    fn backward(dtype: DType, size: usize, with_queries: bool, is_split: bool) -> Plan {
-        let (size, stages) = if size <= 64 { (64, 2) } else { (128, 3) };
-        let plan = Plan::new(&BACKWARD, dtype, size, [2, SHARE / size, stages]);
-        Plan { program: plan.program.number("SHARES", with_queries).number("SPLIT", is_split), ..plan }
+    /// The program is whole only after [`Plan::making`], whose choices depend on the tiles.
+    fn backward(dtype: DType, size: usize) -> Plan {
+        match size {
+            ..=64 => Plan::new(&BACKWARD, dtype, 64, [2, 128, 2]),
+            _ => Plan::new(&BACKWARD, dtype, 128, [2, 64, 3]),
+        }
+    }
+
+    fn making(self, with_queries: bool, is_split: bool) -> Plan {
+        Plan { program: self.program.number("SHARES", with_queries).number("SPLIT", is_split), ..self }
     }
 
     fn grid(&self, stream: &Stream, jobs: usize) -> Grid {
@@ -99,7 +104,7 @@ pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
     let regimes =
         [(64, false), (64, true), (128, true)].into_iter().filter(|_| specs.wgmma && dtype != DType::F32);
     let plans = regimes.flat_map(|(size, flag)| {
-        [Plan::forward(dtype, size, flag), Plan::backward(dtype, size, flag, size == 64)]
+        [Plan::forward(dtype, size, flag), Plan::backward(dtype, size).making(flag, size == 64)]
     });
     plans.map(|plan| plan.program).collect()
 }
@@ -132,43 +137,48 @@ pub fn forward(
 }
 
 /// Into how many parts each group of heads is split, so that no job takes much longer than a block's share of all.
-fn parts(problem: &Problem<'_>, blocks: usize) -> usize {
+fn parts(problem: &Problem<'_>, plan: &Plan, blocks: usize) -> usize {
     let (mut longest, mut scores) = (problem.queries, problem.batch * problem.queries * problem.keys);
     if let Some(packed) = problem.packed {
         longest = packed.ranges.iter().map(|[queries, _]| queries.len()).max().unwrap_or(0);
         scores = packed.ranges.iter().map(|[queries, keys]| queries.len() * keys.len()).sum();
     }
-    let (seen, group) = (longest.min(problem.window.before + problem.window.after + 128), problem.group());
+    let (seen, group) =
+        (longest.min(problem.window.before + problem.window.after + plan.rows), problem.group());
     let halves = if problem.window.after == 0 && seen == longest { 2 } else { 1 };
     // How many of the longest jobs all the work would make.
-    let jobs = problem.key_heads * scores / (halves * longest * problem.keys.min(128));
+    let jobs = problem.key_heads * scores / (halves * longest * problem.keys.min(plan.rows));
     let is_enough = |parts: usize| 8 * jobs * parts >= 7 * blocks || seen * group / parts < SHORTEST_SPLIT;
     (1..group).find(|&parts| group.is_multiple_of(parts) && is_enough(parts)).unwrap_or(group)
 }
 
-/// Makes k's and v's gradients if they are wanted, and q's only `with_queries`.
+/// Makes k's and v's gradients if they are wanted, and q's only `with_queries`. `expected` is upstream · out for
+/// each query, if that is known already.
 pub fn backward(
     ctx: &Context,
     stream: &Arc<Stream>,
     problem: &Problem<'_>,
     pass: &BackwardPass<'_>,
     with_queries: bool,
+    expected: Option<&Tensor>,
 ) -> Result<()> {
-    let parts = parts(problem, stream.gpu().specs().processors);
+    let plan = Plan::backward(pass.out.dtype(), problem.size.max(problem.value_size));
+    let parts = parts(problem, &plan, stream.gpu().specs().processors);
     let problem = &Problem { key_heads: problem.key_heads * parts, ..problem.clone() };
     let [q, k, v] = &problem.inputs;
-    let plan = Plan::backward(q.dtype(), problem.size.max(problem.value_size), with_queries, parts > 1);
-    let partials_half = problem.batch * problem.key_heads * problem.keys * (SHARE / plan.cols);
+    let plan = plan.making(with_queries, parts > 1);
+    let partials_half = problem.batch * problem.key_heads * problem.keys * plan.size;
     let partials = (parts > 1).then(|| ctx.empty(&[2, partials_half], DType::F32)).transpose()?;
     let (jobs, tiles) = (problem.tiles(Side::Keys, plan.rows), problem.tiles(Side::Queries, plan.cols));
     let (drawn, statistics) = (ctx.empty(&[1], DType::I32)?, ctx.empty(&[tiles, 2, plan.cols], DType::F32)?);
-    let sums = with_queries.then(|| ctx.empty(&[tiles, SHARE], DType::F32)).transpose()?;
+    let sums = with_queries.then(|| ctx.empty(&[tiles, plan.cols, plan.size], DType::F32)).transpose()?;
     let maps = [(q, plan.cols), (k, plan.rows), (v, plan.rows), (&pass.upstream, plan.cols)];
     let [q, k, v, upstream] = maps.map(|(heads, rows)| map(stream, heads, rows));
     let tensors = (
         ([pass.upstream.heads_arg(stream)?, pass.out.heads_arg(stream)?], grads_arg(stream, pass)?),
         [
             pass.statistics.address(stream)?,
+            Tensor::optional_address(expected, stream)?,
             statistics.address_mut(stream)?,
             Tensor::optional_address_mut(sums.as_ref(), stream)?,
             parts as u64,

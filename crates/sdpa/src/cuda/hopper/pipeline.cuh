@@ -47,14 +47,14 @@ template <int HEIGHT, int WIDTH = SIZE> struct Tile {
     DEVICE u64 rows(int step, int panel = 0) const { return describe(panels[panel], step * 16 * 128, PANEL_BYTES); }
 };
 
-// The barriers of a ring of stages. One lane speaks for its warp, except where a stage comes with a job: the race
-// checker can follow ordinary reads of that only through an arrival of the thread itself.
-template <int COUNT, bool HAS_JOB = false> struct Gates {
+// The barriers of a ring of stages. One lane speaks for its warp, unless threads read the stage themselves: the race
+// checker can follow such a read only through that thread's own arrival.
+template <int COUNT, bool THREADS_READ = false> struct Gates {
     Barrier filled[COUNT], emptied[COUNT];
 
     DEVICE void init() {
         for (int stage = 0; stage < COUNT; stage++)
-            filled[stage].init(1), emptied[stage].init(CONSUMER_WARPS * (HAS_JOB ? 32 : 1));
+            filled[stage].init(1), emptied[stage].init(CONSUMER_WARPS * (THREADS_READ ? 32 : 1));
     }
 
     // For the producer: waits until the stage is free, and gives the barrier that says when it is full.
@@ -67,26 +67,26 @@ template <int COUNT, bool HAS_JOB = false> struct Gates {
 
     DEVICE void release(Cursor<COUNT>& at) {
         __syncwarp();
-        if (HAS_JOB || lane() == 0) emptied[at.stage].arrive();
+        if (THREADS_READ || lane() == 0) emptied[at.stage].arrive();
         at.advance();
     }
 };
 
-// Starts scores = left[row..row + 64] · rightᵀ
-template <int HEIGHT, int COLS>
-DEVICE void start_scores(Fragment<COLS>& scores, const Tile<HEIGHT>& left, int row, const Tile<COLS>& right) {
+// Starts scores = left[row..row + 64] · right[..WIDTH]ᵀ
+template <int WIDTH>
+DEVICE void start_scores(Fragment<WIDTH>& scores, const Tile<ROWS>& left, int row, const Tile<COLS>& right) {
     begin_products();
     UNROLL for (int step = 0; step < SIZE / 16; step++)
         multiply_async<false, false>(scores.values, left.columns(step, row), right.columns(step), step);
     end_products();
 }
 
-// Starts sums = weights · right, plus the sums so far if it `adds`.
-template <int COLS>
-DEVICE void start_weighted(Fragment<SIZE>& sums, const Rounded<COLS>& weights, const Tile<COLS>& right, bool adds) {
+// Starts sums = weights · right[..WIDTH], plus the sums so far if it `adds`.
+template <int WIDTH>
+DEVICE void start_weighted(Fragment<SIZE>& sums, const Rounded<WIDTH>& weights, const Tile<COLS>& right, bool adds) {
     pin(sums.values);
     begin_products();
-    UNROLL for (int step = 0; step < COLS / 16; step++)
+    UNROLL for (int step = 0; step < WIDTH / 16; step++)
         multiply_async<true>(sums.values, &weights.words[step * 4], right.rows(step), step > 0 || adds);
     end_products();
 }
@@ -142,10 +142,10 @@ template <class Produce, class Consume> DEVICE void take_roles(Produce produce, 
     // Through a shuffle, so that the compiler knows it to be the same across the warp.
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     if (warp >= CONSUMER_WARPS) {
-        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 24 : 32));
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 40 : 32));
         if (threadIdx.x == 32 * CONSUMER_WARPS) produce();
     } else {
-        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 240 : 160));
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMERS == 2 ? 232 : 160));
         const Turns turns(warp / 4);
         consume(warp, turns);
         turns.end();

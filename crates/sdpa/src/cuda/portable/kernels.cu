@@ -1,6 +1,6 @@
 // Attention, forward and backward. Scores live only in registers, and are handled as powers of two.
 
-enum { FORWARD, GRAD_Q, GRAD_KV };
+enum { FORWARD, GRAD_Q, GRAD_KV, GRAD_K, GRAD_V };
 
 // For each query.
 struct Statistics {
@@ -17,13 +17,14 @@ struct Tensors {
     Statistics statistics;
 };
 
-// Shared memory: the resident tiles, two turns of two streamed tiles, and two turns of each row's statistics.
+// Shared memory: the resident tiles, two turns of two streamed tiles, two turns of each row's statistics, and the mask.
 constexpr int RESIDENT_TILES = STAGE == FORWARD ? 1 : 2;
 DEVICE Tile<ROWS> resident(int which) { return {shared_memory + which * Tile<ROWS>::BYTES}; }
 DEVICE Tile<COLS> streamed(int turn, int which) {
     return {resident(RESIDENT_TILES).first + (turn * 2 + which) * Tile<COLS>::BYTES};
 }
 DEVICE float* row_numbers(int turn, int which) { return (float*)streamed(2, 0).first + (turn * 3 + which) * COLS; }
+DEVICE char* mask_memory() { return (char*)row_numbers(2, 0); }
 
 DEVICE bool sees_any(const Band& band, int col) {
     return band.from(warp_row() / LOCKSTEP_ROWS * LOCKSTEP_ROWS, col).sees_any(LOCKSTEP_ROWS, COLS);
@@ -84,6 +85,7 @@ attend(const __grid_constant__ Problem problem, const __grid_constant__ Options 
     block.each_patch(options, [&](int turn, const Patch<false>& patch) {
         Fragment<COLS> scores;
         score(scores, resident(0), streamed(turn, 0));
+        patch.fetch_mask();
         const u32 kept = patch.draw();
         await(scores);
         patch.to_exponents(scores);
@@ -134,6 +136,7 @@ attend_grad_q(const __grid_constant__ Problem problem, const __grid_constant__ O
         Fragment<COLS> scores, products;
         score(scores, resident(0), streamed(turn, 0));
         score(products, resident(1), streamed(turn, 1));
+        patch.fetch_mask();
         const u32 kept = patch.draw();
         await(scores, products);
         drop(products, kept, options.boost);
@@ -152,7 +155,8 @@ attend_grad_q(const __grid_constant__ Problem problem, const __grid_constant__ O
 KERNEL(THREADS, 1)
 attend_grad_kv(const __grid_constant__ Problem problem, const __grid_constant__ Options options,
                const __grid_constant__ Tensors tensors) {
-    if constexpr (STAGE != GRAD_KV) return;
+    if constexpr (STAGE < GRAD_KV) return;
+    constexpr bool OF_KEYS = STAGE != GRAD_V, OF_VALUES = STAGE != GRAD_K;
     const Place<true> place(problem, ROWS, blockIdx.x);
     if (place.band.rows <= 0) return;
     const int first = place.sequence.first_key + place.first_row, end = first + place.band.rows;
@@ -172,7 +176,7 @@ attend_grad_kv(const __grid_constant__ Problem problem, const __grid_constant__ 
         if (BIASED) copy_async<4>(row_numbers(turn, 2) + threadIdx.x, tensors.statistics.maxima + index, 4);
     };
     resident(0).fetch(tensors.k.tokens(place.batch, place.head), first, end, problem.size);
-    resident(1).fetch(tensors.v.tokens(place.batch, place.head), first, end, problem.value_size);
+    if (OF_KEYS) resident(1).fetch(tensors.v.tokens(place.batch, place.head), first, end, problem.value_size);
     fetch_queries(0, head_begin, query_begin);
 
     Fragment<SIZE> key_sums = {}, value_sums = {};
@@ -186,9 +190,12 @@ attend_grad_kv(const __grid_constant__ Problem problem, const __grid_constant__ 
                                        place.band.from(warp_row(), query)};
             Fragment<COLS> scores, products;
             score(scores, resident(0), streamed(turn, 0));
-            score(products, resident(1), streamed(turn, 1));
+            if (!OF_KEYS) products = {};
+            else score(products, resident(1), streamed(turn, 1));
+            patch.fetch_mask();
             const u32 kept = patch.draw();
-            await(scores, products);
+            if (OF_KEYS) await(scores, products);
+            else await(scores);
             drop(products, kept, options.boost);
             UNROLL for (int i = 0; i < scores.COUNT; i++) products[i] -= row_numbers(turn, 1)[scores.col(i)];
             patch.to_exponents(scores, &products);
@@ -199,14 +206,16 @@ attend_grad_kv(const __grid_constant__ Problem problem, const __grid_constant__ 
             }
             drop(scores, kept);
             const Weights probabilities(scores), score_grads(products);
-            add_weighted(value_sums, probabilities, streamed(turn, 1));
-            add_weighted(key_sums, score_grads, streamed(turn, 0));
-            await(value_sums, key_sums);
+            if (OF_VALUES) add_weighted(value_sums, probabilities, streamed(turn, 1));
+            if (OF_KEYS) add_weighted(key_sums, score_grads, streamed(turn, 0));
+            if (OF_VALUES) await(value_sums);
+            if (OF_KEYS) await(key_sums);
         }
     }
     if (query_begin >= query_end) await_copies();
     key_sums.scale(problem.scale, problem.scale), value_sums.scale(options.boost, options.boost);
-    if (tensors.grad_k.first) store_rows(tensors.grad_k.tokens(place.batch, place.head), first, end, problem.size, key_sums);
-    if (tensors.grad_v.first)
+    if (OF_KEYS && tensors.grad_k.first)
+        store_rows(tensors.grad_k.tokens(place.batch, place.head), first, end, problem.size, key_sums);
+    if (OF_VALUES && tensors.grad_v.first)
         store_rows(tensors.grad_v.tokens(place.batch, place.head), first, end, problem.value_size, value_sums);
 }

@@ -35,6 +35,19 @@ enum Stage {
     Forward,
     GradQ,
     GradKv,
+    GradK,
+    GradV,
+}
+
+impl Stage {
+    /// What follows `GradQ`. With wide heads, the sums of both gradients would not fit in registers.
+    fn of_keys(dtype: DType, size: usize) -> &'static [Stage] {
+        if is_wide(dtype, size) { &[Stage::GradK, Stage::GradV] } else { &[Stage::GradKv] }
+    }
+}
+
+fn is_wide(dtype: DType, size: usize) -> bool {
+    dtype != DType::F32 && size > 128
 }
 
 /// What a program is compiled for.
@@ -63,15 +76,21 @@ impl Plan {
     fn new(specs: Specs, stage: Stage, Variant { dtype, sizes, mask, is_capped, drops }: Variant) -> Plan {
         let padded = sizes[0].max(sizes[1]).next_power_of_two().max(64);
         let resident_tiles = if stage == Stage::Forward { 1 } else { 2 };
-        // Two streamed tiles, double-buffered, and three numbers for each of their rows.
+        // Two streamed tiles, double-buffered, three numbers for each of their rows, and each warp's part of a mask.
         let shared = |(warps, cols): (usize, usize)| {
-            (resident_tiles * warps * 16 + 4 * cols) * padded * dtype.size() + 24 * cols
+            let entries = mask.map_or(0, |mask| warps * 16 * (cols * mask.size() + 16));
+            (resident_tiles * warps * 16 + 4 * cols) * padded * dtype.size() + 24 * cols + entries
         };
         // The largest tiles that leave room for a second block, whose products overlap this one's softmax.
         let roomy = |&tile: &(usize, usize)| {
             shared(tile) <= (specs.shared_memory / 2).max(Specs::PORTABLE.shared_memory)
         };
-        let (warps, cols) = [(4, 64), (4, 32), (2, 16)].into_iter().find(roomy).unwrap_or((1, 16));
+        // Wide heads gain more from `wgmma`, which needs 64 columns, than from a second block.
+        let (warps, cols) = match specs.wgmma && is_wide(dtype, padded) {
+            true => [(8, 64), (4, 64)].into_iter().find(|&tile| shared(tile) <= specs.shared_memory),
+            false => [(4, 64), (4, 32), (2, 16)].into_iter().find(roomy),
+        }
+        .unwrap_or((1, 16));
         let source = match dtype {
             DType::F32 => &WITH_FMA,
             _ if specs.wgmma && cols == 64 => &WITH_WGMMA,
@@ -98,8 +117,11 @@ pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
         Variant { mask: Some(dtype), is_capped: true, ..Variant::plain(dtype, 64) },
     ];
     let variants = [5, 128, 256].map(|size| Variant::plain(dtype, size)).into_iter().chain(optioned);
-    let stages = [Stage::Forward, Stage::GradQ, Stage::GradKv];
-    variants.flat_map(|variant| stages.map(|stage| Plan::new(specs, stage, variant).program)).collect()
+    let programs = |variant: Variant| {
+        let stages = [Stage::Forward, Stage::GradQ].iter().chain(Stage::of_keys(dtype, variant.sizes[0]));
+        stages.map(move |&stage| Plan::new(specs, stage, variant).program)
+    };
+    variants.flat_map(programs).collect()
 }
 
 /// # Safety
@@ -117,7 +139,7 @@ unsafe fn launch(stream: &Arc<Stream>, stage: Stage, problem: &Problem<'_>, rest
     let (entry, side) = match stage {
         Stage::Forward => (c"attend", Side::Queries),
         Stage::GradQ => (c"attend_grad_q", Side::Queries),
-        Stage::GradKv => (c"attend_grad_kv", Side::Keys),
+        Stage::GradKv | Stage::GradK | Stage::GradV => (c"attend_grad_kv", Side::Keys),
     };
     let strides = [0, 1, 2, 3].map(|axis| mask.map_or(0, |mask| mask.strides()[axis]));
     let (cap, draws) =
@@ -150,23 +172,29 @@ pub fn forward(stream: &Arc<Stream>, problem: &Problem<'_>, out: &Tensor, statis
     unsafe { launch(stream, Stage::Forward, problem, rest) }
 }
 
-/// Makes q's gradient if it is wanted, and the others only `with_keys`.
+/// Makes q's gradient if it is wanted, and the others only `with_keys`. Returns upstream · out for each query.
 pub fn backward(
     ctx: &Context,
     stream: &Arc<Stream>,
     problem: &Problem<'_>,
     pass: &BackwardPass<'_>,
     with_keys: bool,
-) -> Result<()> {
+) -> Result<Tensor> {
     let expected = ctx.empty(&pass.statistics.shape()[1..], DType::F32)?;
     let heads = ([pass.upstream.heads_arg(stream)?, pass.out.heads_arg(stream)?], grads_arg(stream, pass)?);
     let rest =
         (heads, (planes(pass.statistics.address(stream)?, pass.statistics), expected.address_mut(stream)?));
-    // SAFETY: the first kernel fills `expected` for the second.
-    unsafe {
-        launch(stream, Stage::GradQ, problem, rest)?;
-        if with_keys { launch(stream, Stage::GradKv, problem, rest) } else { Ok(()) }
+    let of_keys = Stage::of_keys(pass.out.dtype(), problem.size.max(problem.value_size));
+    let is_wanted = |stage: &&Stage| match stage {
+        Stage::GradK => with_keys && pass.grads[1].is_some(),
+        Stage::GradV => with_keys && pass.grads[2].is_some(),
+        _ => with_keys,
+    };
+    for &stage in [Stage::GradQ].iter().chain(of_keys.iter().filter(is_wanted)) {
+        // SAFETY: the first kernel fills `expected` for the others.
+        unsafe { launch(stream, stage, problem, rest) }?;
     }
+    Ok(expected)
 }
 
 #[cfg(test)]
@@ -180,7 +208,8 @@ mod tests {
                 .into_iter()
                 .flat_map(|dtype| (1..=crate::MAX_HEAD_SIZE).map(move |size| (dtype, size)))
             {
-                let plan = Plan::new(specs, Stage::GradKv, Variant::plain(dtype, size));
+                let variant = Variant { mask: Some(DType::F32), ..Variant::plain(dtype, size) };
+                let plan = Plan::new(specs, Stage::GradKv, variant);
                 assert!(plan.shared_memory <= specs.shared_memory, "{dtype} {size}");
             }
         }

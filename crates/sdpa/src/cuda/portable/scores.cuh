@@ -17,6 +17,12 @@ DEVICE u32 mix(u32 bits) {
     return bits ^ bits >> 16;
 }
 
+// Entries of the mask in 16 bytes.
+constexpr int RUN = 16 / sizeof(Mask);
+
+// Its place in shared memory, which kernels.cu lays out.
+DEVICE char* mask_memory();
+
 // Where a warp's scores lie. Its rows are keys if it is TRANSPOSED.
 template <bool TRANSPOSED> struct Patch {
     const Problem& problem;
@@ -27,6 +33,39 @@ template <bool TRANSPOSED> struct Patch {
     DEVICE int query_of(int i) const { return query + (TRANSPOSED ? Fragment<COLS>::col(i) : row(i)); }
     DEVICE int key_of(int i) const { return key + (TRANSPOSED ? row(i) : Fragment<COLS>::col(i)); }
     static DEVICE int row(int i) { return Fragment<COLS>::row(Fragment<COLS>::half(i)); }
+
+    // The warp's part of the mask, query by query. The padding keeps a fragment's queries in different banks.
+    struct alignas(16) Entries {
+        static constexpr int QUERIES = TRANSPOSED ? COLS : 16, KEYS = TRANSPOSED ? 16 : COLS;
+        Mask rows[QUERIES][KEYS + (TRANSPOSED ? 0 : RUN)];
+    };
+
+    static DEVICE Entries& entries() { return ((Entries*)mask_memory())[threadIdx.x / 32]; }
+
+    // Goes through shared memory, since reading entries in a fragment's order touches several lines for each.
+    DEVICE void fetch_mask() const {
+        if constexpr (!MASKED) return;
+        constexpr int QUERIES = Entries::QUERIES, KEYS = Entries::KEYS, ACROSS = KEYS / RUN, DOWN = 32 / ACROSS;
+        const i64* strides = options.mask_strides;
+        const Mask* first = options.mask + batch * strides[0] + head * strides[1];
+        const auto row = [&](int at) { return first + min(query + at, problem.queries - 1) * strides[2]; };
+        const int top = lane() / ACROSS, left = lane() % ACROSS * RUN;
+        const bool is_aligned = (u64(first + key) | strides[2] * sizeof(Mask)) % 16 == 0;
+        __syncwarp();
+        if (is_aligned && strides[3] == 1 && key + KEYS <= problem.keys) {
+            uint4 runs[(QUERIES + DOWN - 1) / DOWN];
+            UNROLL for (int at = 0; at < QUERIES; at += DOWN)
+                runs[at / DOWN] = __ldg((const uint4*)(row(top + at) + key + left));
+            UNROLL for (int at = 0; at < QUERIES; at += DOWN)
+                if (DOWN <= QUERIES || top < QUERIES) *(uint4*)&entries().rows[top + at][left] = runs[at / DOWN];
+        } else {
+            _Pragma("unroll 8") for (int i = 0; i < QUERIES * KEYS; i += 32) {
+                const int at = (i + lane()) / KEYS, col = (i + lane()) % KEYS;
+                entries().rows[at][col] = row(at)[min(key + col, problem.keys - 1) * strides[3]];
+            }
+        }
+        __syncwarp();
+    }
 
     // Also multiplies `grads`, if there are any, by the cap's derivative.
     DEVICE void to_exponents(Fragment<COLS>& scores, Fragment<COLS>* grads = nullptr) const {
@@ -39,14 +78,14 @@ template <bool TRANSPOSED> struct Patch {
                 scores[i] = __fmul_rn(scores[i], problem.exponent_scale);
             }
             if constexpr (MASKED) {
-                const i64* strides = options.mask_strides;
-                const Mask entry = options.mask[batch * strides[0] + head * strides[1] +
-                                                min(query_of(i), problem.queries - 1) * strides[2] +
-                                                min(key_of(i), problem.keys - 1) * strides[3]];
-                const float bias = BIASED ? widen(entry) : widen(entry) ? 0.f : -infinity();
-                // A finite bias must stay finite in base 2: a row of them is not a hidden row.
-                const float biased = fmaf(bias, LOG2_E, scores[i]);
-                scores[i] = bias == -infinity() ? bias : biased < LOWEST ? LOWEST : biased;
+                const Mask entry = entries().rows[query_of(i) - query][key_of(i) - key];
+                if constexpr (BIASED) {
+                    // A finite bias must stay finite in base 2: a row of them is not a hidden row.
+                    const float bias = widen(entry), biased = fmaf(bias, LOG2_E, scores[i]);
+                    scores[i] = bias == -infinity() ? bias : biased < LOWEST ? LOWEST : biased;
+                } else if (!widen(entry)) {
+                    scores[i] = -infinity();
+                }
             }
         }
         band.hide(scores);
