@@ -101,7 +101,7 @@ fn stand_in_checks(full: bool, xtask: impl Fn(&[&str]) -> Command) -> Vec<Comman
         parity(if full { "100" } else { "10" }),
         xtask(&["support", "--check"]),
         test(&["suite", "isolated"], &skips),
-        test(&["program"], &["all_weights_train_alike"]),
+        test(&["program"], &["all_weights_train_alike", "a_deterministic_run"]),
     ];
     if full {
         let [mut composed, mut cut_small] = ["10"; 2].map(parity);

@@ -5,6 +5,7 @@ mod common;
 
 mod bad_indices;
 mod contexts;
+mod determinism;
 mod memory;
 
 use std::sync::{Mutex, PoisonError};

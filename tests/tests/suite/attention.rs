@@ -1,8 +1,6 @@
 //! Attention's known faults, and its refusals.
 
-use backfuse::{
-    Causal, DType, Dropout, Masking, Result, SdpaOptions, Sequences, Tensor, Var, sdpa, sdpa_with,
-};
+use backfuse::{DType, Dropout, Masking, Result, SdpaOptions, Sequences, Tensor, Var, sdpa, sdpa_with};
 
 use crate::{
     bad_arguments::assert_names,
@@ -97,21 +95,6 @@ fn huge_scores_give_the_mean_of_equal_keys() {
         let (huge, v) =
             (on.full(&[1, 1, 64, 24], 30_000.0, DType::Bf16), on.full(&[1, 1, 64, 24], 2.0, DType::Bf16));
         assert_close(sdpa(&huge, &huge, &v, SdpaOptions::default())?.value(), &[2.0; 64 * 24]);
-        Ok(())
-    });
-}
-
-#[test]
-fn deterministic_backward_repeats() {
-    on_every_device(|on| {
-        let is_gpu = matches!(on.0, backfuse::Device::Cuda(_));
-        let inputs = random(on, if is_gpu { &[2, 8, 2048, 128] } else { &[1, 1, 400, 16] }, DType::Bf16);
-        let options = SdpaOptions { causal: Causal::TopLeft, deterministic: true, ..Default::default() };
-        let bits = || {
-            results(inputs.each_ref(), Masking::default(), options).unwrap().map(|it| it.to_bytes().unwrap())
-        };
-        let first = bits();
-        assert!((1..20).all(|_| bits() == first));
         Ok(())
     });
 }

@@ -23,7 +23,7 @@ pub struct Options {
     /// f32, bf16 or f16
     #[arg(long, default_value = "f32")]
     dtype: DType,
-    /// cpu, cuda or cuda:N [default: the first accelerator, or else cpu]
+    /// cpu, cuda[:N] or ascend[:N] [default: the first accelerator, or else cpu]
     #[arg(long)]
     device: Option<Device>,
     /// Print one JSON object, with `loss` and `tokens`

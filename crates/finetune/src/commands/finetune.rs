@@ -48,7 +48,7 @@ pub struct Options {
     /// f32, bf16 or f16
     #[arg(long, default_value = "bf16")]
     dtype: DType,
-    /// cpu, cuda or cuda:N [default: the first accelerator, or else cpu]
+    /// cpu, cuda[:N] or ascend[:N] [default: the first accelerator, or else cpu]
     #[arg(long)]
     device: Option<Device>,
     /// Seeds the adapter and the order of the data

@@ -46,6 +46,20 @@ fn a_run_repeats_and_never_overwrites_another() {
     assert!(adapter("runs/1") == adapter("runs/2") && adapter("runs/1") != adapter("runs/3"));
 }
 
+/// The sequences are long enough for an accelerator to add up three tiles' gradients, whose order then matters.
+#[test]
+fn a_deterministic_run_repeats_on_long_sequences() {
+    let (folder, mut config) = (tiny::workspace(), tiny::config());
+    config["max_position_embeddings"] = json!(512);
+    tiny::write_json(&folder.path().join("model/config.json"), &config);
+    let [first, second] = ["first", "second"].map(|out| {
+        let args = format!("finetune {TINY} --deterministic --seq-len 512 --batch 1 --steps 2 --out {out}");
+        backfuse(folder.path(), &args).unwrap();
+        fs::read(folder.path().join(out).join("adapter_model.safetensors")).unwrap()
+    });
+    assert!(first == second);
+}
+
 #[test]
 fn a_fully_trained_model_loads_again() {
     let folder = tiny::workspace();
