@@ -52,12 +52,17 @@ fn a_deterministic_run_repeats_on_long_sequences() {
     let (folder, mut config) = (tiny::workspace(), tiny::config());
     config["max_position_embeddings"] = json!(512);
     tiny::write_json(&folder.path().join("model/config.json"), &config);
-    let [first, second] = ["first", "second"].map(|out| {
-        let args = format!("finetune {TINY} --deterministic --seq-len 512 --batch 1 --steps 2 --out {out}");
+    let train = |out: &str, more: &str| {
+        let args = format!("finetune {TINY} --dtype f16 --seq-len 512 --batch 1 --steps 2 --out {out}{more}");
         backfuse(folder.path(), &args).unwrap();
         fs::read(folder.path().join(out).join("adapter_model.safetensors")).unwrap()
-    });
-    assert!(first == second);
+    };
+    let first = train("first", " --deterministic");
+    assert!(first == train("second", " --deterministic"));
+    // The stand-in shuffles alike in every process, so there the flag shows only as other bits.
+    if backfuse_tests::is_stand_in(Device::auto().unwrap()) {
+        assert!(first != train("shuffled", ""));
+    }
 }
 
 #[test]
