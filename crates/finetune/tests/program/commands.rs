@@ -46,6 +46,25 @@ fn a_run_repeats_and_never_overwrites_another() {
     assert!(adapter("runs/1") == adapter("runs/2") && adapter("runs/1") != adapter("runs/3"));
 }
 
+/// The sequences are long enough for an accelerator to add up three tiles' gradients, whose order then matters.
+#[test]
+fn a_deterministic_run_repeats_on_long_sequences() {
+    let (folder, mut config) = (tiny::workspace(), tiny::config());
+    config["max_position_embeddings"] = json!(512);
+    tiny::write_json(&folder.path().join("model/config.json"), &config);
+    let train = |out: &str, more: &str| {
+        let args = format!("finetune {TINY} --dtype f16 --seq-len 512 --batch 1 --steps 2 --out {out}{more}");
+        backfuse(folder.path(), &args).unwrap();
+        fs::read(folder.path().join(out).join("adapter_model.safetensors")).unwrap()
+    };
+    let first = train("first", " --deterministic");
+    assert!(first == train("second", " --deterministic"));
+    // The stand-in shuffles alike in every process, so there the flag shows only as other bits.
+    if backfuse_tests::is_stand_in(Device::auto().unwrap()) {
+        assert!(first != train("shuffled", ""));
+    }
+}
+
 #[test]
 fn a_fully_trained_model_loads_again() {
     let folder = tiny::workspace();
