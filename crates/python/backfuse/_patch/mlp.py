@@ -20,6 +20,8 @@ ACTIVATIONS: dict[str, Activation] = {
     "GELUTanh": "gelu_tanh",
     "NewGELUActivation": "gelu_tanh",
 }
+# Where `adapted_down` runs. It pays for its memory with a gradient of the frozen weight, which slows a CPU.
+SHORT_OF_MEMORY = ("cuda", "npu")
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Mlp(Gated):
         if torch.is_grad_enabled():
             if plain_linear(down) and down.bias is None:
                 return backfuse.glu_linear(gate, up, down.weight, activation=activation)
-            adapter = lora.absorbable(down, gate)
+            adapter = lora.absorbable(down, gate) if gate.device.type in SHORT_OF_MEMORY else None
             if adapter is not None and adapter.base.bias is None:
                 return adapted_down(gate, up, adapter, activation)
         return down(backfuse.swiglu(gate, up, activation=activation))

@@ -1,6 +1,7 @@
-import backfuse
 import pytest
 import torch
+
+import backfuse
 
 pytest.register_assert_rewrite("tiny")
 

@@ -2,11 +2,12 @@
 
 import copy
 
-import backfuse
 import peft
 import pytest
 import tiny
 import torch
+
+import backfuse
 
 
 def adapt(model, **options):

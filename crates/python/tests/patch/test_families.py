@@ -2,10 +2,11 @@
 
 import copy
 
-import backfuse
 import pytest
 import tiny
 import torch
+
+import backfuse
 
 ALWAYS = {"rms_norm", "add_rms_norm", "sdpa", "glu_linear", "linear_cross_entropy"}
 MIXTURE = {"route", "permute_tokens", "grouped_matmul", "swiglu", "unpermute_tokens"}

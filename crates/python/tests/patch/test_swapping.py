@@ -7,12 +7,13 @@ import pickle
 from types import MethodType
 
 import accelerate
-import backfuse
 import pytest
 import tiny
 import torch
 import transformers as hf
 from transformers.models.llama import modeling_llama as llama
+
+import backfuse
 
 
 def classes(model):

@@ -3,9 +3,10 @@
 import copy
 from collections import Counter
 
-import backfuse
 import torch
 import transformers as hf
+
+import backfuse
 
 VOCABULARY, TOKENS = 97, 14
 IMAGE, START = 95, 94

@@ -4,10 +4,11 @@ import copy
 import sys
 import tempfile
 
-import backfuse
 import tiny
 import torch
 import transformers as hf
+
+import backfuse
 
 SENTENCES = [
     "The capital of France is Paris.",
