@@ -128,7 +128,7 @@ features! {
         "A float mask" => on.attend_masked(on.x(&[4, 4])?.value()),
         "Packed sequences" => {
             let sequences = Sequences::new(&[0, 1, 3], on.0)?;
-            on.attend_with(8, Masking { sequences: Some(&sequences), mask: None }, SdpaOptions::default())
+            on.attend_with(8, Masking { sequences: Some(&sequences), ..Masking::default() }, SdpaOptions::default())
         },
         "Values narrower than keys" => on.attend_with(4, Masking::default(), SdpaOptions::default()),
         "Values wider than keys" => on.attend_with(16, Masking::default(), SdpaOptions::default()),
@@ -261,7 +261,7 @@ impl On {
     }
 
     fn attend_masked(self, mask: &Tensor) -> Result<Var> {
-        self.attend_with(8, Masking { mask: Some(mask), sequences: None }, SdpaOptions::default())
+        self.attend_with(8, Masking { mask: Some(mask), ..Masking::default() }, SdpaOptions::default())
     }
 
     fn dispatch(self) -> Result<Dispatch> {

@@ -126,6 +126,14 @@ struct Scalar {
     DEVICE float get() const { return address ? *address : value; }
 };
 
+// SplitMix64's number `index`, as on the CPU.
+DEVICE u64 split_mix(u64 key, u64 index) {
+    u64 bits = key + (index + 1) * 0x9e3779b97f4a7c15ull;
+    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ull;
+    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebull;
+    return bits ^ (bits >> 31);
+}
+
 // The first bad index since the host last looked.
 // `notice` is in the host's memory, so that the host can look without waiting.
 struct Fault { u64 site; i64 row, index, limit; volatile u32* notice; };

@@ -26,7 +26,7 @@ _sdpa = Op(
     Signature(
         "sdpa",
         ["q", "k", "v"],
-        ["attn_mask"],
+        ["attn_mask", "seed"],
         {
             "dropout_p": "float",
             "is_causal": "bool",
@@ -36,7 +36,6 @@ _sdpa = Op(
             "after": "SymInt?",
             "softcap": "float?",
             "sequences": "Tensor?",
-            "seed": "Tensor?",
             "deterministic": "bool",
         },
         lambda q, k, v, *_, **__: [Form([*q.shape[:-1], v.shape[-1]], q.dtype, _BY_TOKEN)],
@@ -83,7 +82,7 @@ def sdpa(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     sequences: Sequences | None = None,
-    seed: int | None = None,
+    seed: int | Tensor | None = None,
     deterministic: bool = False,
     enable_gqa: bool = True,
 ) -> Tensor:
@@ -98,7 +97,7 @@ def sdpa(
         window: How many keys a query sees before its own place and after it. `None` sets no limit.
         softcap: Replaces each scaled score by `softcap * tanh(score / softcap)`.
         sequences: Splits a batch of one.
-        seed: Of dropout. By default it is drawn from PyTorch's generator for the CPU.
+        seed: Of dropout, or one int64 on the device. By default it is drawn from the device's generator.
         deterministic: Makes backward repeat bit for bit, as `torch.use_deterministic_algorithms` does too.
         enable_gqa: Lets each run of query heads share a key head.
     """
@@ -106,12 +105,17 @@ def sdpa(
         raise ValueError(f"sdpa: `k` has {k.shape[-3]} heads, expected {q.shape[-3]} without `enable_gqa`")
     if sequences is not None and not isinstance(sequences, Sequences):
         raise TypeError(f"sdpa: `sequences` is of type {type(sequences).__name__}, expected Sequences")
-    (before, after), drawn = window or (None, None), None
-    if dropout_p != 0:
-        drawn = torch.randint(2**62, (), device="cpu") if seed is None else torch.tensor(seed, device="cpu")
+    before, after = window or (None, None)
+    if dropout_p == 0:
+        seed = None
+    elif seed is None:
+        seed = torch.randint(2**62, (), device=q.device)
+    elif not isinstance(seed, Tensor):
+        seed = torch.full((), seed, dtype=torch.int64, device=q.device)
     return _sdpa(
         *lowered(q, k, v),
         attn_mask,
+        seed,
         dropout_p=dropout_p,
         is_causal=is_causal,
         scale=scale,
@@ -120,6 +124,5 @@ def sdpa(
         after=after,
         softcap=softcap,
         sequences=None if sequences is None else sequences._handle,
-        seed=drawn,
         deterministic=deterministic or torch.are_deterministic_algorithms_enabled(),
     )[0]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from . import _native
-from ._devices import in_plain_format, run_on
+from ._devices import home_of, in_plain_format
 
 
 def run_forward(
@@ -23,9 +23,10 @@ def run_forward(
     if tensors and tensors[0] is None:
         raise TypeError(f"{name}: the first argument is None, expected a tensor")
     device = tensors[0].device if tensors and tensors[0] is not None else options["device"]
-    if device.type == "npu":
+    home = home_of(device)
+    if home.is_npu:
         tensors = [in_plain_format(name, tensor, index in written) for index, tensor in enumerate(tensors)]
-    return run_on(device, _native.forward, name, tensors, options, needs)
+    return home.run(_native.forward, name, tuple(tensors), options, needs)
 
 
 def run_backward(
@@ -36,10 +37,10 @@ def run_backward(
     main_grad: Tensor | None = None,
 ) -> list[Tensor | None]:
     """The inputs' gradients, as far as there are any. `None` stands for zero on both sides."""
-    device = next((grad.device for grad in upstream if grad is not None), None)
-    if device is None:
-        return []
-    given = [*upstream, main_grad]
-    if device.type == "npu":
-        given = [in_plain_format(name, tensor, tensor is main_grad) for tensor in given]
-    return run_on(device, state.backward, saved, given)
+    for grad in upstream:
+        if grad is not None:
+            home, given = home_of(grad.device), (*upstream, main_grad)
+            if home.is_npu:
+                given = tuple(in_plain_format(name, tensor, tensor is main_grad) for tensor in given)
+            return home.run(state.backward, tuple(saved), given)
+    return []

@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -14,9 +14,14 @@ from torch import Tensor
 from . import _native
 
 T = TypeVar("T")
-Empty = Callable[[Sequence[int], torch.dtype], Tensor]
-# The kind of device, its number, the device, its allocator, and a stream or a number of threads.
-Place = tuple[str, int, torch.device, Empty, int]
+Axes = tuple[int, ...]
+Empty = Callable[[Axes, Axes, torch.dtype], Tensor]
+Alias = Callable[[Tensor, Axes, Axes, int], Tensor]
+# The kind of device, its number, the device, its allocator's two calls, and a stream or a number of threads.
+Place = tuple[str, int, torch.device, Empty, Alias, int]
+
+# What the code that torch.compile writes allocates with. It skips the dispatcher, at a third of the cost.
+_DIRECT: Any = torch._C._dynamo.guards
 
 # CANN's NCHW, NHWC, ND and NCDHW, which lie in memory as their strides say. All others are tiled.
 _PLAIN_NPU_FORMATS = (0, 1, 2, 30)
@@ -28,20 +33,42 @@ _native.configure([site for site in sys.path if os.path.isabs(site)], torch._C._
 _used: dict[torch.device, int] = {}
 
 
-@functools.cache
-def _describe(device: torch.device) -> tuple[str, int, torch.device, Empty]:
-    def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=device)
+class Home:
+    """A device, with the quickest calls for what an op must know of it."""
 
-    def empty_on_npu(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        tensor = empty(shape, dtype)
+    def __init__(self, device: torch.device) -> None:
+        kind, index = device.type, device.index or 0
+        self.device, self.index, self.is_npu = device, index, kind == "npu"
+        self.current: Callable[[], int] = lambda: index
+        self.lane: Callable[[], int] = torch.get_num_threads
+        allocator = _DIRECT._empty_strided_cpu, _DIRECT._reinterpret_tensor
+        if kind == "cuda":
+            self.current = torch._C._cuda_getDevice
+            self.lane = functools.partial(torch._C._cuda_getCurrentRawStream, index)
+            allocator = _DIRECT._empty_strided_cuda, _DIRECT._reinterpret_tensor
+        elif kind == "npu":
+            self.current = torch.get_device_module(kind).current_device
+            self.lane = functools.partial(_npu_stream, index)
+            allocator = self._empty_on_npu, alias
+        if kind in ("cuda", "npu"):
+            _used[device] = os.getpid()
+        self.description = kind, index, device, *allocator
+
+    def _empty_on_npu(self, shape: Axes, strides: Axes, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
         # In deterministic mode a new tensor is filled, through the task queue.
-        flush_queue(device)
+        flush_queue(self.device)
         return tensor
 
-    if device.type in ("cuda", "npu"):
-        _used[device] = os.getpid()
-    return device.type, device.index or 0, device, empty_on_npu if device.type == "npu" else empty
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls `function` with the place first. The current device stays what it was."""
+        if self.current() == self.index:
+            return function((*self.description, self.lane()), *arguments)
+        with torch.get_device_module(self.device.type).device(self.index):
+            return function((*self.description, self.lane()), *arguments)
+
+
+home_of = functools.cache(Home)
 
 
 def _npu_stream(index: int) -> int:
@@ -54,19 +81,6 @@ def flush_queue(device: torch.device) -> None:
     """For after work of PyTorch's in the middle of an op."""
     if device.type == "npu":
         _npu_stream(device.index)
-
-
-def run_on(device: torch.device, function: Callable[..., T], *arguments: Any) -> T:
-    """Calls `function` with the place for `device` first. The current device stays what it was."""
-    description = kind, index, _, _ = _describe(device)
-    if kind not in ("cuda", "npu"):
-        return function((*description, torch.get_num_threads()), *arguments)
-    module = getattr(torch, kind)
-    if module.current_device() != index:
-        with module.device(index):
-            return run_on(device, function, *arguments)
-    stream = torch._C._cuda_getCurrentRawStream(index) if kind == "cuda" else _npu_stream(index)
-    return function((*description, stream), *arguments)
 
 
 def resolve(device: torch.device | str | int | None) -> torch.device:
@@ -85,9 +99,14 @@ def in_plain_format(op: str, tensor: Tensor | None, is_written: bool) -> Tensor 
     return copy
 
 
-def relay(empty: Empty, tensor: Tensor, strides: Sequence[int], span: int) -> Tensor:
+def alias(tensor: Tensor, shape: Axes, strides: Axes, offset: int) -> Tensor:
+    """Another tensor over the same memory, from `offset` elements further on."""
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset).detach()
+
+
+def relay(empty: Empty, tensor: Tensor, strides: Axes) -> Tensor:
     """A copy with these strides, for a saved tensor that a hook has brought back with others."""
-    copy = empty([span], tensor.dtype).as_strided(tensor.shape, strides)
+    copy = empty(tuple(tensor.shape), strides, tensor.dtype)
     once = tuple(slice(None) if stride else slice(1) for stride in strides)
     copy[once].copy_(tensor[once])
     flush_queue(copy.device)
@@ -101,7 +120,7 @@ def synchronize(device: torch.device | str | int | None = None) -> None:
     """
     used = [each for each, process in list(_used.items()) if process == os.getpid()]
     for each in used if device is None else [resolve(device)]:
-        run_on(each, _native.check, True)
+        home_of(each).run(_native.check, True)
 
 
 # A bad index in the last call has no later one to report it.

@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,11 +8,11 @@ VERSION: str
 
 class State:
     def backward(
-        self, place: Place, saved: Sequence[Tensor], given: Sequence[Tensor | None]
+        self, place: Place, saved: tuple[Tensor, ...], given: tuple[Tensor | None, ...]
     ) -> list[Tensor | None]: ...
 
 def forward(
-    place: Place, name: str, tensors: Sequence[Tensor | None], options: dict[str, Any], needs: int
+    place: Place, name: str, tensors: tuple[Tensor | None, ...], options: dict[str, Any], needs: int
 ) -> tuple[list[Tensor], State | None, list[Tensor]]: ...
 def check(place: Place, waits: bool) -> None: ...
 def configure(sites: list[str], torch_library: str) -> None: ...

@@ -18,10 +18,10 @@ class _Node(torch.autograd.Function):
         ctx: Any, call: tuple[Signature, dict[str, Any], int], *tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
         signature, options, needs = call
-        results, ctx.state, saved = run_forward(signature.name, tensors, options, needs, signature.written)
+        results, state, saved = run_forward(signature.name, tensors, options, needs, signature.written)
         if signature.makes_object:
-            return (*results, handle_for(ctx.state))
-        ctx.name, ctx.main_grad = signature.name, options.get("main_grad")
+            return (*results, handle_for(state))
+        ctx.kept = signature.name, state, options.get("main_grad"), len(tensors)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if len(results) > signature.differentiable_results:
@@ -30,10 +30,12 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        name, state, main_grad, count = ctx.kept
         if torch.is_grad_enabled():
-            raise RuntimeError(f"{ctx.name} has no double backward; leave `create_graph` off")
-        grads = run_backward(ctx.name, ctx.state, ctx.saved_tensors, upstream, ctx.main_grad)
-        return (None, *grads, *[None] * len(ctx.needs_input_grad))[: len(ctx.needs_input_grad)]
+            raise RuntimeError(f"{name} has no double backward; leave `create_graph` off")
+        grads = run_backward(name, state, ctx.saved_tensors, upstream, main_grad)
+        # PyTorch ignores a `None` too many.
+        return (None, *grads, *(None,) * count)
 
 
 class Op:

@@ -6,7 +6,7 @@ use backfuse_tensor::{Context, DType, Result, Tensor};
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     prelude::*,
-    types::PyDict,
+    types::{PyDict, PyTuple},
 };
 
 use crate::{
@@ -175,6 +175,11 @@ impl<'py> Call<'py> {
             _ => (handed, None, Vec::new()),
         })
     }
+}
+
+/// Quicker than pyo3's conversion, which takes any sequence.
+pub fn optional<'py>(items: &Bound<'py, PyTuple>) -> Vec<Option<Bound<'py, PyAny>>> {
+    items.iter().map(|item| (!item.is_none()).then_some(item)).collect()
 }
 
 /// Raises PyTorch's version of each tensor that an op has written.

@@ -17,12 +17,15 @@ use pyo3::prelude::*;
 mod _native {
     use std::path::PathBuf;
 
-    use pyo3::{prelude::*, types::PyDict};
+    use pyo3::{
+        prelude::*,
+        types::{PyDict, PyTuple},
+    };
 
     #[pymodule_export]
     use crate::state::State;
     use crate::{
-        call::{Call, Outcome},
+        call::{Call, Outcome, optional},
         place::Place,
     };
 
@@ -34,12 +37,12 @@ mod _native {
     fn forward<'py>(
         place: Place<'py>,
         name: &str,
-        tensors: Vec<Option<Bound<'py, PyAny>>>,
+        tensors: Bound<'py, PyTuple>,
         options: Bound<'py, PyDict>,
         needs: u32,
     ) -> PyResult<Outcome> {
         let (name, op) = crate::ops::find(name)?;
-        op(&Call { name, place, tensors, options, needs })
+        op(&Call { name, place, tensors: optional(&tensors), options, needs })
     }
 
     /// Reports a bad index that the device has met: at once, or after waiting for the stream.

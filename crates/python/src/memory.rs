@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use backfuse_tensor::{DType, Device, ForeignMemory, Layout, Lender, Tensor};
+use backfuse_tensor::{DType, Device, Dims, ForeignMemory, Layout, Lender, Tensor};
 use parking_lot::Mutex;
 use pyo3::{
     exceptions::{PyRuntimeError, PyTypeError, PyValueError},
@@ -32,14 +32,17 @@ const NOWHERE: usize = 256;
 /// What a move must keep.
 const ALIGNMENT: usize = 64;
 
+const CHANGED: &str =
+    "a tensor that was saved for backward came back freed, or with another shape, dtype or device";
+
 /// The memory of one of PyTorch's tensors, from its first element to its last.
 pub struct Loan {
     address: AtomicUsize,
     /// Absent between forward and backward. The layout is that tensor's.
     holder: Mutex<(Option<Py<PyAny>>, Layout)>,
     dtype: DType,
-    /// Whether it came from the caller, and not from the allocator.
-    is_input: bool,
+    /// If it came from the allocator: what gives its memory another shape.
+    alias: Option<Py<PyAny>>,
 }
 
 impl Lender for Loan {
@@ -88,7 +91,7 @@ impl Loans {
         let device = if device.eq(&place.torch_device)? { place.device } else { our_device(&device)? };
         let (address, layout) = locate(tensor, dtype)?
             .ok_or_else(|| refusal(&"without plain memory of its own", "an ordinary dense tensor"))?;
-        let memory = self.add(Loan::new(tensor.clone(), address, layout.clone(), dtype, true), device);
+        let memory = self.add(Loan::new(tensor.clone(), address, layout.clone(), dtype, None), device);
         Tensor::from_foreign(memory, layout, dtype).map_err(|error| exception(py, error))
     }
 }
@@ -97,14 +100,25 @@ impl Loans {
 /// parameter whose storage was freed, and a lazily negated view does not hold its values.
 fn locate(tensor: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Option<(usize, Layout)>> {
     let py = tensor.py();
-    let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+    let (address, layout) = (address_of(tensor)?, layout_of(tensor)?);
     let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
-    let shape: Vec<usize> = tensor.getattr(intern!(py, "shape"))?.extract()?;
-    let strides: Vec<usize> = tensor.call_method0(intern!(py, "stride"))?.extract()?;
-    let layout = Layout::strided(&shape, &strides, 0).map_err(|error| exception(py, error))?;
     let has_memory =
         address > offset * dtype.size() && !tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?;
     Ok((has_memory || layout.numel() == 0).then_some((address, layout)))
+}
+
+pub fn address_of(tensor: &Bound<'_, PyAny>) -> PyResult<usize> {
+    tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()
+}
+
+fn layout_of(tensor: &Bound<'_, PyAny>) -> PyResult<Layout> {
+    let py = tensor.py();
+    let axes = |tuple: Bound<'_, PyAny>| -> PyResult<Dims> {
+        tuple.cast::<PyTuple>()?.iter_borrowed().map(|len| len.extract::<usize>()).collect()
+    };
+    let (shape, strides) =
+        (tensor.getattr(intern!(py, "shape"))?, tensor.call_method0(intern!(py, "stride"))?);
+    Layout::strided(&axes(shape)?, &axes(strides)?, 0).map_err(|error| exception(py, error))
 }
 
 /// Whether both reach the same elements in the same order.
@@ -123,16 +137,20 @@ pub fn hand_over(py: Python<'_>, result: &Tensor) -> PyResult<Py<PyAny>> {
     if is_same(layout, &whole_layout) {
         return Ok(whole.unbind());
     }
-    let start: usize =
-        if loan.is_input { whole.call_method0(intern!(py, "storage_offset"))?.extract()? } else { 0 };
-    let axes =
-        (PyTuple::new(py, layout.shape())?, PyTuple::new(py, layout.strides())?, start + layout.offset());
-    // Detached, because autograd forbids writing to a view that a custom function made.
-    let view = whole.call_method1(intern!(py, "as_strided"), axes)?.call_method0(intern!(py, "detach"))?;
-    if !loan.is_input && layout.numel() == whole_layout.numel() {
-        loan.hold(view.clone().unbind(), layout.clone());
+    let (shape, strides) = (PyTuple::new(py, layout.shape())?, PyTuple::new(py, layout.strides())?);
+    // Neither kind is a view to autograd, which forbids writing to one that a custom function made.
+    let view = match &loan.alias {
+        Some(alias) => alias.call1(py, (whole, shape, strides, layout.offset()))?,
+        // The caller's own tensor, whose version this must share.
+        None => py
+            .import("backfuse._devices")?
+            .call_method1("alias", (whole, shape, strides, layout.offset()))?
+            .unbind(),
+    };
+    if loan.alias.is_some() && layout.numel() == whole_layout.numel() {
+        loan.hold(view.clone_ref(py), layout.clone());
     }
-    Ok(view.unbind())
+    Ok(view)
 }
 
 impl Loan {
@@ -141,10 +159,10 @@ impl Loan {
         address: usize,
         layout: Layout,
         dtype: DType,
-        is_input: bool,
+        alias: Option<Py<PyAny>>,
     ) -> Loan {
         let address = AtomicUsize::new(if layout.numel() == 0 { NOWHERE } else { address });
-        Loan { address, holder: Mutex::new((Some(tensor.unbind()), layout)), dtype, is_input }
+        Loan { address, holder: Mutex::new((Some(tensor.unbind()), layout)), dtype, alias }
     }
 
     fn held<'py>(&self, py: Python<'py>) -> (Bound<'py, PyAny>, Layout) {
@@ -166,22 +184,22 @@ impl Loan {
     /// Takes what PyTorch gives for the tensor that it saved.
     pub fn renew<'py>(&self, place: &Place<'py>, given: &Bound<'py, PyAny>) -> PyResult<()> {
         let (py, layout) = (given.py(), self.holder.lock().1.clone());
-        let is_alike = Torch::get(py)?.our_dtype(&given.getattr(intern!(py, "dtype"))?) == Some(self.dtype)
-            && given.getattr(intern!(py, "device"))?.eq(&place.torch_device)?;
-        let found =
-            locate(given, self.dtype)?.filter(|(_, found)| is_alike && found.shape() == layout.shape());
-        let changed =
-            "a tensor that was saved for backward came back freed, or with another shape, dtype or device";
-        let (mut address, found) = found.ok_or_else(|| PyRuntimeError::new_err(changed))?;
-        let alignment = |address: usize| (address | ALIGNMENT).trailing_zeros();
         // Scratch gets a version of its own, since it may become a gradient that others then add to.
-        let mut tensor = if self.is_input { given.clone() } else { given.getattr(intern!(py, "data"))? };
-        if layout.numel() > 0 {
-            if !is_same(&found, &layout) || alignment(address) < alignment(self.address()) {
-                tensor = place.relay(&tensor, &layout)?;
-                address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let mut tensor =
+            if self.alias.is_some() { given.getattr(intern!(py, "data"))? } else { given.clone() };
+        let has_dtype = Torch::get(py)?.our_dtype(&given.getattr(intern!(py, "dtype"))?) == Some(self.dtype);
+        if !(has_dtype && address_of(given)? == self.address() && is_same(&layout_of(given)?, &layout)) {
+            let is_alike = has_dtype && given.getattr(intern!(py, "device"))?.eq(&place.torch_device)?;
+            let found =
+                locate(given, self.dtype)?.filter(|(_, found)| is_alike && found.shape() == layout.shape());
+            let (address, found) = found.ok_or_else(|| PyRuntimeError::new_err(CHANGED))?;
+            let alignment = |address: usize| (address | ALIGNMENT).trailing_zeros();
+            if layout.numel() > 0 {
+                if !is_same(&found, &layout) || alignment(address) < alignment(self.address()) {
+                    tensor = place.relay(&tensor, &layout)?;
+                }
+                self.address.store(address_of(&tensor)?, Ordering::Relaxed);
             }
-            self.address.store(address, Ordering::Relaxed);
         }
         self.hold(tensor.unbind(), layout);
         Ok(())

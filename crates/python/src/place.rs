@@ -7,11 +7,11 @@ use backfuse_cuda::Gpu;
 use backfuse_tensor::{Allocator, Backend, Context, DType, Device, Error, ForeignMemory, Layout, Result};
 use once_cell::sync::Lazy;
 use parking_lot::Mutex;
-use pyo3::{intern, prelude::*, types::PyTuple};
+use pyo3::{prelude::*, types::PyTuple};
 
 use crate::{
     error::Raised,
-    memory::{Loan, Loans},
+    memory::{Loan, Loans, address_of},
     openmp,
     torch::{Torch, device_of_kind},
 };
@@ -22,8 +22,10 @@ pub struct Place<'py> {
     pub torch_device: Bound<'py, PyAny>,
     /// An accelerator's stream, or the number of the CPU's threads.
     lane: usize,
-    /// Makes a tensor there, of a shape and a dtype.
+    /// Makes a tensor there, from a shape, strides and a dtype.
     empty: Bound<'py, PyAny>,
+    /// Gives such a tensor's memory another shape, strides and offset.
+    alias: Bound<'py, PyAny>,
 }
 
 /// From `_devices.Place`.
@@ -31,8 +33,9 @@ impl<'py> FromPyObject<'_, 'py> for Place<'py> {
     type Error = PyErr;
 
     fn extract(place: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let (kind, index, torch_device, empty, lane): (Bound<'py, PyAny>, _, _, _, _) = place.extract()?;
-        Ok(Place { device: device_of_kind(kind.extract()?, index)?, torch_device, lane, empty })
+        let (kind, index, torch_device, empty, alias, lane): (Bound<'py, PyAny>, _, _, _, _, _) =
+            place.extract()?;
+        Ok(Place { device: device_of_kind(kind.extract()?, index)?, torch_device, lane, empty, alias })
     }
 }
 
@@ -46,7 +49,7 @@ pub struct Session {
 impl<'py> Place<'py> {
     /// A copy of `tensor` with the strides of `layout`.
     pub fn relay(&self, tensor: &Bound<'py, PyAny>, layout: &Layout) -> PyResult<Bound<'py, PyAny>> {
-        let arguments = (&self.empty, tensor, layout.strides().to_vec(), layout.span());
+        let arguments = (&self.empty, tensor, PyTuple::new(tensor.py(), layout.strides())?);
         tensor.py().import("backfuse._devices")?.call_method1("relay", arguments)
     }
 
@@ -57,7 +60,8 @@ impl<'py> Place<'py> {
         op: impl FnOnce(&Context) -> Result<T> + Send,
     ) -> PyResult<T> {
         let (py, device, lane) = (self.empty.py(), self.device, self.lane);
-        let allocator = Arc::new(Empty { make: self.empty.clone().unbind(), session: session.clone() });
+        let [empty, alias] = [&self.empty, &self.alias].map(|function| function.clone().unbind());
+        let allocator = Arc::new(TorchAllocator { empty, alias, session: session.clone() });
         let outcome = py.detach(|| {
             let ctx = context(device, lane)?.with_allocator(allocator.clone());
             let threads = if device == Device::Cpu { lane } else { 1 };
@@ -94,13 +98,13 @@ fn context(device: Device, stream: usize) -> Result<Context> {
     Ok(Context::new(backend))
 }
 
-/// PyTorch's allocator.
-struct Empty {
-    make: Py<PyAny>,
+struct TorchAllocator {
+    empty: Py<PyAny>,
+    alias: Py<PyAny>,
     session: Arc<Session>,
 }
 
-impl Allocator for Empty {
+impl Allocator for TorchAllocator {
     fn allocate(&self, device: Device, bytes: usize) -> Result<ForeignMemory> {
         self.allocate_for(device, &[bytes.div_ceil(8)], DType::I64)
     }
@@ -108,10 +112,10 @@ impl Allocator for Empty {
     fn allocate_for(&self, device: Device, shape: &[usize], dtype: DType) -> Result<ForeignMemory> {
         let layout = Layout::contiguous(shape)?;
         self.session.raised.during(|py| {
-            let tensor =
-                self.make.bind(py).call1((PyTuple::new(py, shape)?, Torch::get(py)?.their_dtype(dtype)))?;
-            let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
-            Ok(self.session.loans.add(Loan::new(tensor, address, layout, dtype, false), device))
+            let (shape, strides) = (PyTuple::new(py, shape)?, PyTuple::new(py, layout.strides())?);
+            let tensor = self.empty.bind(py).call1((shape, strides, Torch::get(py)?.their_dtype(dtype)))?;
+            let (address, alias) = (address_of(&tensor)?, Some(self.alias.clone_ref(py)));
+            Ok(self.session.loans.add(Loan::new(tensor, address, layout, dtype, alias), device))
         })
     }
 }

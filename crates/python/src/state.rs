@@ -6,10 +6,10 @@ use std::{
 };
 
 use backfuse_tensor::{Context, Result, Tensor};
-use pyo3::{exceptions::PyRuntimeError, prelude::*, sync::MutexExt};
+use pyo3::{exceptions::PyRuntimeError, prelude::*, sync::MutexExt, types::PyTuple};
 
 use crate::{
-    call::note_writes,
+    call::{note_writes, optional},
     memory::{Loan, hand_over},
     place::{Place, Session},
 };
@@ -51,8 +51,8 @@ impl State {
     fn backward<'py>(
         &self,
         place: Place<'py>,
-        saved: Vec<Bound<'py, PyAny>>,
-        given: Vec<Option<Bound<'py, PyAny>>>,
+        saved: Bound<'py, PyTuple>,
+        given: Bound<'py, PyTuple>,
     ) -> PyResult<Vec<Option<Py<PyAny>>>> {
         let (py, session) = (place.torch_device.py(), Arc::<Session>::default());
         let Content::Node(op, backward, loans) = &self.0 else {
@@ -60,9 +60,10 @@ impl State {
         };
         let loans = loans.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner);
         assert_eq!(saved.len(), loans.len(), "{op} was given back another number of saved tensors");
+        let given = optional(&given);
         let run = || {
             for (loan, tensor) in loans.iter().zip(&saved) {
-                loan.upgrade().map_or(Ok(()), |loan| loan.renew(&place, tensor))?;
+                loan.upgrade().map_or(Ok(()), |loan| loan.renew(&place, &tensor))?;
             }
             let borrow = |(index, tensor): (usize, &Option<Bound<'py, PyAny>>)| {
                 let name = if index + 1 == given.len() { "main_grad" } else { "upstream" };

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -95,6 +96,14 @@ def test_a_write_before_backward_is_refused_or_harmless(case, device):
             assert "modified by an inplace operation" in str(error)
         else:
             assert_close(list(grads), expected)
+
+
+def test_checkpointing_drops_what_forward_dropped(device):
+    inputs, _ = CASES["sdpa"].inputs(device)
+    attend = partial(bf.sdpa, dropout_p=0.5)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        expected = differentiate(attend, inputs)
+    assert_close(differentiate(partial(checkpoint, attend, use_reentrant=False), inputs), expected)
 
 
 def test_results_may_be_written_in_place(device):

@@ -109,18 +109,22 @@ def test_a_cuda_graph_replays_forward_and_backward_on_new_values(name):
 
 
 @needs_cuda
-def test_a_cuda_graph_takes_sequences_made_before_it_and_refuses_what_a_replay_would_get_wrong():
+def test_a_cuda_graph_takes_sequences_made_before_it_and_draws_dropout_anew():
     heads, graph = torch.randn(1, 2, 200, 64, device="cuda").bfloat16(), torch.cuda.CUDAGraph()
     sequences = bf.Sequences([0, 70, 200], device="cuda")
-    expected = bf.sdpa(heads, heads, heads, sequences=sequences)
+
+    def attend(dropout_p):
+        return bf.sdpa(heads, heads, heads, dropout_p=dropout_p, sequences=sequences)
+
+    expected, _ = attend(0.0), attend(0.5)
     with torch.cuda.graph(graph):
-        captured = bf.sdpa(heads, heads, heads, sequences=sequences)
+        plain, dropped = attend(0.0), attend(0.5)
         with pytest.raises(ValueError, match="before the capture"):
             bf.Sequences([0, 200], device="cuda")
-        with pytest.raises(ValueError, match="dropout_p"):
-            bf.sdpa(heads, heads, heads, dropout_p=0.1)
     graph.replay()
-    assert torch.equal(captured, expected)
+    first = dropped.clone()
+    graph.replay()
+    assert torch.equal(plain, expected) and not torch.equal(first, dropped)
 
 
 @needs_cuda

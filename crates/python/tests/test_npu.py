@@ -26,13 +26,13 @@ class StandIn:
         self.acl, self.stream = ctypes.CDLL(str(next(HOME.rglob("libascendcl.so")))), ctypes.c_void_p()
         self.call("aclInit", None), self.call("aclrtSetDevice", 1)
         self.call("aclrtCreateStream", ctypes.byref(self.stream))
-        self.place = "npu", 1, torch.device("cpu"), self.empty, self.stream.value
+        self.place = "npu", 1, torch.device("cpu"), self.empty, _devices.alias, self.stream.value
 
     def call(self, name, *arguments):
         wide = [ctypes.c_size_t(each) if isinstance(each, int) else each for each in arguments]
         assert getattr(self.acl, name)(*wide) == 0
 
-    def empty(self, shape, dtype):
+    def empty(self, shape, strides, dtype):
         address, size = ctypes.c_void_p(), math.prod(shape) * dtype.itemsize
         self.call("aclrtMalloc", ctypes.byref(address), size, 0)
         return torch.frombuffer((ctypes.c_char * size).from_address(address.value), dtype=dtype).view(shape)
@@ -43,7 +43,7 @@ class StandIn:
         return to
 
     def upload(self, tensor):
-        return self.copy(self.empty(tensor.shape, tensor.dtype), tensor, TO_DEVICE)
+        return self.copy(self.empty(tensor.shape, None, tensor.dtype), tensor, TO_DEVICE)
 
     def download(self, tensor):
         return self.copy(torch.empty_like(tensor), tensor, TO_HOST)
@@ -56,13 +56,13 @@ def test_ops_run_on_a_borrowed_stream_and_report_a_bad_id_later():
 
     def norm():
         options = {"eps": 1e-6, "offset": 0.0, "mode": "llama"}
-        return _native.forward(npu.place, "rms_norm", [x, weight], options, 0b11)
+        return _native.forward(npu.place, "rms_norm", (x, weight), options, 0b11)
 
     [out], state, saved = norm()
-    grads = state.backward(npu.place, saved, [npu.upload(*upstream_for([out])), None])[:2]
+    grads = state.backward(npu.place, tuple(saved), (npu.upload(*upstream_for([out])), None))[:2]
     assert_close(([npu.download(out)], list(map(npu.download, grads))), differentiate(rms, inputs))
 
-    _native.forward(npu.place, "embedding", [x, npu.upload(torch.tensor([0, 5]))], {"padding_index": None}, 0)
+    _native.forward(npu.place, "embedding", (x, npu.upload(torch.tensor([0, 5]))), {"padding_index": None}, 0)
     with pytest.raises(IndexError, match="row 1 has index 5"):
         for _ in range(2):
             npu.download(norm()[0][0])
@@ -74,9 +74,9 @@ def test_private_formats_are_cast_and_the_task_queue_is_emptied_before_a_launch(
     mock, device = MagicMock(), MagicMock(type="npu", index=1)
     plain, tiled = (SimpleNamespace(device=device, format=format) for format in (2, 29))
     mock.get_npu_format = lambda tensor: tensor.format
-    mock.npu.current_device.side_effect = [0, 1]
+    mock.npu.current_device.return_value = 0
     monkeypatch.setitem(sys.modules, "torch_npu", mock)
-    monkeypatch.setattr(torch, "npu", mock.npu, raising=False)
+    monkeypatch.setattr(torch, "get_device_module", {"npu": mock.npu}.get)
     monkeypatch.setattr(_native, "forward", mock.forward)
     monkeypatch.setattr(_devices, "_used", {})
 
@@ -84,6 +84,6 @@ def test_private_formats_are_cast_and_the_task_queue_is_emptied_before_a_launch(
     steps = [name for name, _, _ in mock.mock_calls if name != "npu.current_device"]
     inside = ["npu.device().__enter__", "_C._npu_getCurrentRawStream", "forward", "npu.device().__exit__"]
     assert steps == ["npu_format_cast", "npu.device", *inside]
-    assert mock.forward.call_args.args[2] == [plain, mock.npu_format_cast.return_value]
+    assert mock.forward.call_args.args[2] == (plain, mock.npu_format_cast.return_value)
     with pytest.raises(ValueError, match="private NPU format"):
         _calls.run_forward("embed_grad_add", [tiled], {}, written=[0])

@@ -7,7 +7,7 @@ use crate::Dropout;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Draws {
-    pub key: [u32; 2],
+    key: [u32; 2],
     /// The least draw that is kept.
     pub threshold: u32,
 }

@@ -32,7 +32,8 @@ pub const MAX_HEAD_SIZE: usize = 256;
 pub struct Saved {
     /// q, k, v and the output.
     tensors: [SavedTensor; 4],
-    mask: Option<SavedTensor>,
+    /// The mask and the seed's offset.
+    masking: [Option<SavedTensor>; 2],
     sequences: Option<Sequences>,
     /// In a form that is each device's own.
     statistics: Tensor,
@@ -72,8 +73,9 @@ pub fn forward_with(
         Backend::Cuda(stream) => cuda::forward(ctx, stream, &problem, &written),
         Backend::Ascend(stream) => ascend::forward(ctx, Queue::new(ctx, stream), &problem, &written),
     }?;
-    let (tensors, mask) = ([q, k, v, &out].map(Tensor::save), masking.mask.map(Tensor::save));
-    Ok((out, Saved { tensors, mask, sequences: masking.sequences.cloned(), statistics, options, needs }))
+    let (tensors, sequences) = ([q, k, v, &out].map(Tensor::save), masking.sequences.cloned());
+    let masking = [masking.mask, masking.seed_offset].map(|tensor| tensor.map(Tensor::save));
+    Ok((out, Saved { tensors, masking, sequences, statistics, options, needs }))
 }
 
 /// Returns the shape of the scores.
@@ -111,6 +113,14 @@ fn check_masking(
         check.require(!mask.dtype().is_integer(), "mask", mask, "bool, f32, bf16 or f16")?;
         check.require(fits, "mask", mask, format_args!("a shape that broadcasts to {scores:?}"))?;
     }
+    if let Some(offset) = masking.seed_offset {
+        check.require(
+            offset.numel() == 1 && offset.dtype() == DType::I64,
+            "seed_offset",
+            offset,
+            "one i64",
+        )?;
+    }
     if let Some(Sequences { table, ends: [queries, keys], .. }) = masking.sequences {
         check.dtype("sequences", table, DType::I32)?;
         check.require(scores[0] == 1, "q", q, "a batch of 1, which the sequences split")?;
@@ -123,7 +133,7 @@ fn check_masking(
 impl Saved {
     /// Fails if [`backward`] would refuse.
     pub fn check(&self) -> Result<()> {
-        self.tensors.iter().chain(&self.mask).try_for_each(|tensor| tensor.check(OP))
+        self.tensors.iter().chain(self.masking.iter().flatten()).try_for_each(|tensor| tensor.check(OP))
     }
 }
 
@@ -133,9 +143,14 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<[Opti
     let check = ctx.begin("sdpa_backward", upstream);
     let [q, k, v, out] = saved.tensors.each_ref().map(|tensor| tensor.get(ctx, OP));
     let (inputs, out) = ([q?, k?, v?], out?);
-    let mask = saved.mask.as_ref().map(|mask| mask.get(ctx, OP)).transpose()?;
+    let get = |index: usize| saved.masking[index].as_ref().map(|tensor| tensor.get(ctx, OP)).transpose();
+    let (mask, seed_offset) = (get(0)?, get(1)?);
     check.like("upstream", upstream, &out)?;
-    let masking = Masking { mask: mask.as_ref(), sequences: saved.sequences.as_ref() };
+    let masking = Masking {
+        mask: mask.as_ref(),
+        sequences: saved.sequences.as_ref(),
+        seed_offset: seed_offset.as_ref(),
+    };
     let problem = Problem::new(ctx, inputs.each_ref(), masking, saved.options)?;
     let grad = |which: usize| {
         let shape = problem.inputs[which].shape();

@@ -62,6 +62,8 @@ pub struct Masking<'a> {
     pub mask: Option<&'a Tensor>,
     /// Splits a batch of one into sequences, within each of which the options apply.
     pub sequences: Option<&'a Sequences>,
+    /// One i64 that is added to dropout's seed when the op runs, so that each replay of a CUDA graph can differ.
+    pub seed_offset: Option<&'a Tensor>,
 }
 
 impl Options {

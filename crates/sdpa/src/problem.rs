@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use backfuse_elementwise::{aligned_rows, fill};
-use backfuse_tensor::{Context, Result, Tensor};
+use backfuse_tensor::{Backend, Context, Result, Tensor};
 
 use crate::{Causal, Dropout, Masking, Options, Sequences, Window};
 
@@ -28,6 +28,8 @@ pub(crate) struct Problem<'a> {
     pub softcap: Option<f32>,
     /// Only if it drops any.
     pub dropout: Option<Dropout>,
+    /// What a GPU's kernels still have to add to its seed.
+    pub seed_offset: Option<&'a Tensor>,
     pub deterministic: bool,
 }
 
@@ -61,6 +63,13 @@ impl<'a> Problem<'a> {
         let [queries, keys] = masking.sequences.map_or([queries, keys], |sequences| sequences.ends);
         let (tokens, window) = (queries.max(keys), options.window);
         let [before, after] = window.map_or([tokens; 2], |it| [it.before.min(tokens), it.after.min(tokens)]);
+        let (mut dropout, mut seed_offset) =
+            (options.dropout.filter(|it| it.probability > 0.0), masking.seed_offset);
+        if let Some(dropout) = &mut dropout
+            && let Some(offset) = seed_offset.take_if(|_| !matches!(ctx.backend(), Backend::Cuda(_)))
+        {
+            dropout.seed = dropout.seed.wrapping_add_signed(ctx.scope(|| offset.to_vec())?[0]);
+        }
         Ok(Problem {
             inputs: [readable(ctx, q, queries)?, readable(ctx, k, keys)?, readable(ctx, v, keys)?],
             mask,
@@ -76,7 +85,8 @@ impl<'a> Problem<'a> {
             is_bottom_right: options.causal == Causal::BottomRight,
             scale: options.scale_for(size),
             softcap: options.softcap,
-            dropout: options.dropout.filter(|dropout| dropout.probability > 0.0),
+            dropout,
+            seed_offset,
             deterministic: options.deterministic,
         })
     }

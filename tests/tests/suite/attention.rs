@@ -117,6 +117,23 @@ fn a_head_that_is_split_among_threads_keeps_its_bits() {
 }
 
 #[test]
+fn an_offset_on_the_device_moves_dropouts_seed() {
+    on_every_device(|on| {
+        let (inputs, offset) =
+            (random(on, &[1, 2, 40, 16], DType::F32), Tensor::from_slice(&[-3i64], &[], on.0)?);
+        let bits = |seed, seed_offset| {
+            let options =
+                SdpaOptions { dropout: Some(Dropout { probability: 0.5, seed }), ..Default::default() };
+            let results = results(inputs.each_ref(), Masking { seed_offset, ..Masking::default() }, options)?;
+            results.iter().map(Tensor::to_bytes).collect::<Result<Vec<_>>>()
+        };
+        assert!(bits(10, Some(&offset))? == bits(7, None)? && bits(10, None)? != bits(7, None)?);
+        assert_names(bits(10, Some(inputs[0].value())), ("sdpa", "seed_offset"));
+        Ok(())
+    });
+}
+
+#[test]
 fn bad_masks_sequences_and_options_are_named() {
     on_every_device(|on| {
         let ([x, ..], plain) = (random(on, &[1, 2, 4, 8], DType::F32), SdpaOptions::default());
@@ -125,7 +142,7 @@ fn bad_masks_sequences_and_options_are_named() {
         assert_names(attend(masked(&ids), plain), ("sdpa", "mask"));
         assert_names(attend(masked(&narrow), plain), ("sdpa", "mask"));
         let long = Sequences::new(&[0, 5], on.0)?;
-        assert_names(attend(Masking { sequences: Some(&long), mask: None }, plain), ("sdpa", "q"));
+        assert_names(attend(Masking { sequences: Some(&long), ..Masking::default() }, plain), ("sdpa", "q"));
         for offsets in [&[][..], &[1, 2], &[0, 3, 2], &[0, 1 << 30]] {
             assert_names(Sequences::new(offsets, on.0), ("sequences", "query_offsets"));
         }

@@ -20,7 +20,7 @@ fn worst_ratio(file: &SafeTensors<'_>, case: &str, device: Device) -> Result<f32
     let (ctx, inputs) = (Context::current(device)?, read(file, case, "input", device)?);
     let causal = if case.starts_with("causal") { Causal::TopLeft } else { Causal::No };
     let (masking, options) =
-        (Masking { mask: inputs.get(4), sequences: None }, SdpaOptions { causal, ..Default::default() });
+        (Masking { mask: inputs.get(4), ..Masking::default() }, SdpaOptions { causal, ..Default::default() });
     let (out, saved) =
         sdpa::forward_with(&ctx, [&inputs[1], &inputs[2], &inputs[3]], masking, options, [true; 3])?;
     let ours = [out].into_iter().chain(sdpa::backward(&ctx, &saved, &inputs[0])?.into_iter().flatten());

@@ -2,10 +2,7 @@
 
 KERNEL(THREADS) randn(T* out, i64 count, float std, u64 key) {
     const i64 draw = thread_index();
-    u64 bits = key + (draw + 1) * 0x9e3779b97f4a7c15ull;
-    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ull;
-    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebull;
-    bits ^= bits >> 31;
+    const u64 bits = split_mix(key, draw);
     const float first = float((bits >> 40) + 1) / 16777216.f, second = float(bits & 0xffffff) / 16777216.f;
     const float radius = std * sqrtf(-2.f * logf(first));
     if (2 * draw < count) out[2 * draw] = narrow<T>(radius * cospif(2.f * second));

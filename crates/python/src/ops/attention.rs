@@ -1,5 +1,4 @@
 use backfuse_sdpa::{Causal, Dropout, Masking, Options, Sequences, Window, backward, forward_with};
-use backfuse_tensor::{Backend, Error};
 use pyo3::prelude::*;
 
 use crate::call::{Call, Done, Outcome};
@@ -19,19 +18,18 @@ pub fn sdpa(call: &Call<'_>) -> PyResult<Outcome> {
         scale: call.option("scale")?,
         window: Some(window).filter(|window| window.before.min(window.after) < usize::MAX),
         softcap: call.option("softcap")?,
-        dropout: call.option::<Option<i64>>("seed")?.map(|seed| Dropout { probability, seed: seed as u64 }),
+        dropout: Some(Dropout { probability, seed: 0 }),
         deterministic: call.option("deterministic")?,
     };
     let (sequences, needs) = (call.object::<Sequences>("sequences")?, call.needs());
-    call.run(&["q", "k", "v", "attn_mask?"], |ctx, inputs, [mask]| {
-        if let (Backend::Cuda(stream), Some(_)) = (ctx.backend(), options.dropout)
-            && stream.is_capturing()?
-        {
-            let expected = "0 in a CUDA graph, whose replays would all drop the same probabilities";
-            return Err(Error::argument("sdpa", "dropout_p", probability, expected));
-        }
-        let (out, saved) =
-            forward_with(ctx, inputs, Masking { mask, sequences: sequences.as_deref() }, options, needs)?;
+    call.run(&["q", "k", "v", "attn_mask?", "seed?"], |ctx, inputs, [mask, seed_offset]| {
+        let (out, saved) = forward_with(
+            ctx,
+            inputs,
+            Masking { mask, sequences: sequences.as_deref(), seed_offset },
+            options,
+            needs,
+        )?;
         Ok(Done::new([out]).with_simple_backward(saved, backward))
     })
 }

@@ -178,7 +178,8 @@ impl Case for Sdpa {
     fn run(&self, inputs: &[Var]) -> Result<Vec<Var>> {
         let sequences =
             self.packed.as_ref().map(|packed| packed.sequences(inputs[0].value().device())).transpose()?;
-        let masking = Masking { mask: inputs.get(3).map(Var::value), sequences: sequences.as_ref() };
+        let masking =
+            Masking { mask: inputs.get(3).map(Var::value), sequences: sequences.as_ref(), seed_offset: None };
         Ok(vec![sdpa_with(&inputs[0], &inputs[1], &inputs[2], masking, self.options)?])
     }
 

@@ -142,13 +142,13 @@ unsafe fn launch(stream: &Arc<Stream>, stage: Stage, problem: &Problem<'_>, rest
         Stage::GradKv | Stage::GradK | Stage::GradV => (c"attend_grad_kv", Side::Keys),
     };
     let strides = [0, 1, 2, 3].map(|axis| mask.map_or(0, |mask| mask.strides()[axis]));
-    let (cap, draws) =
-        (problem.softcap.unwrap_or(1.0), problem.dropout.map(|it| it.draws()).unwrap_or_default());
+    let cap = problem.softcap.unwrap_or(1.0);
+    let [seed, threshold] = problem.dropout.map_or([0; 2], |it| [it.seed, it.draws().threshold.into()]);
     let options = (
         (Tensor::optional_address(mask, stream)?, strides),
         (
             [problem.scale / cap, cap * LOG2_E, problem.boost()],
-            [draws.key[0], draws.key[1], draws.threshold].map(u64::from),
+            [seed, threshold, Tensor::optional_address(problem.seed_offset, stream)?],
         ),
     );
     let tensors = ([q.heads_arg(stream)?, k.heads_arg(stream)?, v.heads_arg(stream)?], rest);

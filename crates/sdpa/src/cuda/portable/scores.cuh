@@ -7,7 +7,9 @@ struct Options {
     i64 mask_strides[4];
     // scale / softcap, and softcap in base 2.
     Number cap_scale, cap_exponent, boost;
-    struct alignas(8) Word { u32 bits; } key[2], threshold;
+    u64 seed, threshold;
+    // Null if there is none.
+    const u64* seed_offset;
 };
 
 // As in `dropout.rs`.
@@ -94,11 +96,12 @@ template <bool TRANSPOSED> struct Patch {
     // A bit for each of the thread's scores that dropout keeps.
     DEVICE u32 draw() const {
         if constexpr (!DROPS) return ~0u;
-        const u32 head_bits = mix(options.key[0].bits + u32(batch) * problem.heads + head);
+        const u64 secret = split_mix(0, options.seed + (options.seed_offset ? *options.seed_offset : 0));
+        const u32 head_bits = mix(u32(secret) + u32(batch) * problem.heads + head);
         u32 kept = 0;
         UNROLL for (int i = 0; i < Fragment<COLS>::COUNT; i++) {
-            const u32 bits = mix((mix(head_bits + query_of(i)) + key_of(i) * 0x9e3779b9u) ^ options.key[1].bits);
-            kept |= u32(bits >= options.threshold.bits) << i;
+            const u32 bits = mix((mix(head_bits + query_of(i)) + key_of(i) * 0x9e3779b9u) ^ u32(secret >> 32));
+            kept |= u32(bits >= u32(options.threshold)) << i;
         }
         return kept;
     }
