@@ -64,8 +64,7 @@ unsafe impl Sync for Gpu {}
 pub fn device_count() -> Result<usize> {
     static COUNT: OnceCell<Result<usize>> = OnceCell::new();
     let count = || {
-        // SAFETY: this runs the initialisers of NVIDIA's own library.
-        if !unsafe { sys::is_culib_present() } {
+        if !libraries::has_driver() {
             return Ok(0);
         }
         match result::init().and_then(|()| result::device::get_count()) {

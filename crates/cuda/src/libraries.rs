@@ -6,7 +6,6 @@
 use std::{env, path::PathBuf, process::Command};
 
 use backfuse_core::{Error, Result};
-use cudarc::{cublaslt, nvrtc};
 use once_cell::sync::OnceCell;
 
 const WHEEL_FOLDERS: &str = "nvidia/*/lib";
@@ -19,19 +18,38 @@ pub fn prefer_pip_sites(sites: Vec<PathBuf>) {
     let _ = PIP_SITES.set(sites);
 }
 
+/// Stands in for `cudarc`'s probes, which do not exist when another crate, such as candle, has it link the libraries.
+#[allow(dead_code)]
+unsafe fn is_culib_present() -> bool {
+    true
+}
+
+/// The probe of this module of `cudarc` if there is one, since an import in a block hides the function above.
+macro_rules! probe {
+    ($library:ident) => {{
+        #[allow(unused_imports)]
+        use cudarc::$library::sys::*;
+        is_culib_present
+    }};
+}
+
+/// Whether the driver's library can be opened.
+pub fn has_driver() -> bool {
+    // SAFETY: this runs the initialisers of NVIDIA's own library.
+    unsafe { probe!(driver)() }
+}
+
 /// Makes NVRTC callable.
 pub fn load_nvrtc() -> Result<()> {
     static LOADED: OnceCell<()> = OnceCell::new();
     let files = ["libnvrtc-builtins.so.1[23].*", "libnvrtc.so.1[23]"];
-    LOADED.get_or_try_init(|| load(&files, "nvidia-cuda-nvrtc", nvrtc::sys::is_culib_present)).copied()
+    LOADED.get_or_try_init(|| load(&files, "nvidia-cuda-nvrtc", probe!(nvrtc))).copied()
 }
 
 /// Makes cuBLASLt callable.
 pub fn load_cublaslt() -> Result<()> {
     static LOADED: OnceCell<()> = OnceCell::new();
-    LOADED
-        .get_or_try_init(|| load(&["libcublasLt.so.1[23]"], "nvidia-cublas", cublaslt::sys::is_culib_present))
-        .copied()
+    LOADED.get_or_try_init(|| load(&["libcublasLt.so.1[23]"], "nvidia-cublas", probe!(cublaslt))).copied()
 }
 
 /// Opens NCCL. `cudarc` does not know the file name that pip's wheel has, so this is not left to it.
