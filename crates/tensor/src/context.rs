@@ -27,6 +27,7 @@ pub enum Backend {
 pub trait Allocator: Send + Sync {
     /// At least `bytes` that nothing else uses, aligned to 64 bytes, or 256 on an NVIDIA card. An NPU's
     /// operators may read 32 bytes past the next multiple of 32, as `aclrtMalloc` and `torch_npu` allow for.
+    /// On the CPU, `malloc`'s 16 bytes will do, at some cost in speed.
     fn allocate(&self, device: Device, bytes: usize) -> Result<ForeignMemory>;
 
     /// As [`Allocator::allocate`], for an allocator that wants to know what the memory will hold.
@@ -193,7 +194,11 @@ impl Context {
 
     fn accept(&self, memory: ForeignMemory, bytes: usize) -> Result<ForeignMemory> {
         let (device, address) = (self.device(), memory.lender.address());
-        let alignment = if matches!(device, Device::Cuda(_)) { 256 } else { 64 };
+        let alignment = match device {
+            Device::Cpu => 16,
+            Device::Cuda(_) => 256,
+            Device::Ascend(_) => 64,
+        };
         if memory.device != device || memory.bytes < bytes || !address.is_multiple_of(alignment) {
             let got = format_args!("{} bytes at {address:#x} on {}", memory.bytes, memory.device);
             let expected = format_args!("{bytes} bytes aligned to {alignment} on {device}");
