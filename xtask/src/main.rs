@@ -3,6 +3,7 @@
 mod arm;
 mod bench;
 mod bundle;
+mod candle;
 mod headers;
 mod kernels;
 mod parity;

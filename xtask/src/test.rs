@@ -21,12 +21,10 @@ const EVERYTHING: [&str; 4] = ["--release", "--locked", "--workspace", "--all-fe
 const SLOW_ON_THE_STAND_IN: [&str; 4] =
     ["results_repeat_bit_for_bit", "sizeable_cases", "a_dropped_tail", "a_million_ops"];
 
-const CANDLE_PEER: [&str; 2] = ["--manifest-path", "xtask/peers/candle/Cargo.toml"];
-
 #[derive(clap::Args)]
 pub struct Options {
     /// Add the slow suites: the cases past 2^31 elements, more random cases, aarch64, more on the
-    /// stand-in for CANN, and the candle peer's lints
+    /// stand-in for CANN, and the candle adapter
     #[arg(long)]
     full: bool,
 }
@@ -35,7 +33,7 @@ pub fn run_all(options: &Options) -> Result<()> {
     let tools = python_environment("tools", &TOOLS)?;
     let tool = |name: &str, args: &[&str]| run(Command::new(tools.join(name)).current_dir(root()).args(args));
     run(&mut cargo(&["fmt", "--all", "--check"]))?;
-    run(cargo(&["fmt", "--check"]).args(CANDLE_PEER))?;
+    crate::candle::check_format()?;
     tool("ruff", &["format", "--check", "--no-cache"])?;
     tool("ruff", &["check", "--no-cache"])?;
     tool("mypy", &[])?;
@@ -73,9 +71,7 @@ pub fn run_all(options: &Options) -> Result<()> {
         run(command.env("ASCEND_HOME_PATH", &stand_in).env("PATH", &path))?;
     }
     if options.full {
-        run(cargo(&["clippy", "--locked", "--target-dir", "target/candle"])
-            .args(CANDLE_PEER)
-            .args(["--", "--deny", "warnings"]))?;
+        crate::candle::lint_and_test()?;
         crate::arm::run()?;
     }
     Ok(())

@@ -14,7 +14,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::report::Row;
-use crate::tools::{cargo, output, python_environment, root, run};
+use crate::{
+    candle,
+    tools::{output, python_environment, root},
+};
 
 /// Without this, glibc returns large blocks to the system and PyTorch spends most of its time on page faults.
 const KEEP_FREED_MEMORY: &str =
@@ -54,7 +57,8 @@ impl Peers {
     /// Has each peer build, check and warm up the row's case.
     pub fn prepare(&mut self, row: &Row, sets: usize) -> Result<()> {
         // A bundle has no checkout to build candle from.
-        self.candle = (row.op == "autograd" && root().exists()).then(|| candle(&row.shape)).transpose()?;
+        self.candle =
+            (row.op == "autograd" && root().exists()).then(|| candle::overhead(&row.shape)).transpose()?;
         self.ask(&json!({"do": "prepare", "op": row.op, "shape": row.shape, "dtype": row.dtype.to_string(), "sets": sets}))
     }
 
@@ -95,19 +99,4 @@ fn python(device: Device) -> Result<PathBuf> {
     let packages: &[_] =
         if device == Device::Cpu { &["torch", "numpy"] } else { &["torch", "numpy", "liger-kernel"] };
     Ok(python_environment("peers", packages)?.join("python"))
-}
-
-fn candle(shape: &[usize]) -> Result<Command> {
-    run(&mut cargo(&[
-        "build",
-        "--release",
-        "--quiet",
-        "--manifest-path",
-        "xtask/peers/candle/Cargo.toml",
-        "--target-dir",
-        "target/candle",
-    ]))?;
-    let mut command = Command::new(root().join("target/candle/release/candle-peer"));
-    command.args(shape.iter().map(usize::to_string));
-    Ok(command)
 }

@@ -1,4 +1,5 @@
-//! The benchmark's chain of tiny ops, in candle. Takes the ops and the elements, and prints milliseconds.
+//! The chain of tiny ops that `cargo xtask bench --op autograd` times, in candle alone. Takes the ops and the
+//! elements, and prints milliseconds.
 
 use std::{error::Error, time::Instant};
 
@@ -8,7 +9,7 @@ const REPEATS: u32 = 20;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let sizes = std::env::args().skip(1).map(|size| size.parse()).collect::<Result<Vec<usize>, _>>()?;
-    let [ops, elements] = sizes[..] else { return Err("usage: candle-peer OPS ELEMENTS".into()) };
+    let [ops, elements] = sizes[..] else { return Err("usage: overhead OPS ELEMENTS".into()) };
     let leaf = |value: f32| Var::from_vec(vec![value; elements], elements, &Device::Cpu);
     let (a, b) = (leaf(0.999)?, leaf(0.001)?);
     let step = || {
