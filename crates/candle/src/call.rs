@@ -58,6 +58,7 @@ impl Call {
         let device = inputs[0].parts().1.device();
         let call = Call { op, device: device.clone(), results: Results::new(device), loans: Arc::default() };
         let ctx = call.context()?;
+        ctx.check_faults().wrap()?;
         let arrays = inputs.iter().map(|&input| call.borrow(&ctx, input)).collect::<Result<Vec<_>>>()?;
         let arrays: [Array; N] = arrays.try_into().expect("one for each input");
         let wants_gradient =
@@ -103,6 +104,7 @@ impl Call {
         body: impl FnOnce(&Context, &Array) -> backfuse_tensor::Result<[Option<Array>; M]>,
     ) -> Result<[Option<Tensor>; 3]> {
         let (op, ctx) = (self.op, self.context()?);
+        ctx.check_faults().wrap()?;
         let upstream = self.borrow(&ctx, Input::Differentiable("upstream", upstream))?;
         let loans = self.loans();
         let checked =

@@ -1,7 +1,7 @@
 //! Memory for an op's results, in the storage types that candle can take over.
 //!
-//! An allocator is told only a size. A request as large as an expected result gets storage of that result's dtype,
-//! and any other is scratch. A wrong guess costs a copy or a slower buffer, never a wrong value.
+//! An allocator is not told what is a result. A request with the size and dtype of an expected one is taken for
+//! it, and any other for scratch. A wrong guess costs a copy or a slower buffer, never a wrong value.
 
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -89,11 +89,14 @@ impl Results {
 }
 
 impl Allocator for Results {
-    fn allocate(&self, place: backfuse_tensor::Device, bytes: usize) -> Result<ForeignMemory> {
-        let mut expected = self.expected.get().into_iter().flatten();
-        if let Some(&(len, dtype)) =
-            expected.find(|(len, dtype)| len.checked_mul(dtype.size()) == Some(bytes))
-        {
+    fn allocate_for(
+        &self,
+        place: backfuse_tensor::Device,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<ForeignMemory> {
+        let len = Layout::count(shape)?;
+        if self.expected.get().is_some_and(|expected| expected.contains(&(len, dtype))) {
             let (block, memory) = self.block(place, len, dtype)?;
             if block.address.is_multiple_of(HOST_ALIGNMENT) {
                 let mut blocks = self.blocks.lock();
@@ -102,6 +105,10 @@ impl Allocator for Results {
                 return Ok(memory);
             }
         }
+        self.allocate(place, (len * dtype.size()).max(1))
+    }
+
+    fn allocate(&self, place: backfuse_tensor::Device, bytes: usize) -> Result<ForeignMemory> {
         if !self.device.is_cpu() {
             // From candle's pool too, so that two pools do not compete for the card.
             return self.block(place, bytes.div_ceil(4), DType::F32).map(|(_, memory)| memory);
