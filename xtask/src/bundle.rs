@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf, process::Command};
 
 use anyhow::Result;
 
-use crate::tools::{cargo, output, root, run};
+use crate::tools::{artifacts, root, run};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -17,19 +17,8 @@ pub fn write(options: &Options) -> Result<()> {
     let folder = options.out.clone().unwrap_or_else(|| root().join("target/bundle"));
     fs::create_dir_all(folder.join("tests"))?;
     fs::create_dir_all(folder.join("peers"))?;
-    let built = output(&mut cargo(&[
-        "build",
-        "--release",
-        "--workspace",
-        "--bins",
-        "--test=suite",
-        "--test=isolated",
-        "--test=program",
-        "--message-format",
-        "json-render-diagnostics",
-    ]))?;
-    for line in built.lines() {
-        let message: serde_json::Value = serde_json::from_str(line)?;
+    let targets = ["--bins", "--test=suite", "--test=isolated", "--test=program"];
+    for message in artifacts(&[&["--release", "--workspace"], &targets[..]].concat())? {
         if let (Some(program), Some(name)) =
             (message["executable"].as_str(), message["target"]["name"].as_str())
         {
@@ -43,6 +32,7 @@ pub fn write(options: &Options) -> Result<()> {
             fs::copy(entry.path(), folder.join("peers").join(entry.file_name()))?;
         }
     }
+    crate::python::build_wheel(&folder)?;
     println!("{}", folder.display());
     Ok(())
 }

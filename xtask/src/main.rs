@@ -7,6 +7,7 @@ mod candle;
 mod headers;
 mod kernels;
 mod parity;
+mod python;
 mod stand_in;
 mod support;
 mod test;
@@ -28,7 +29,7 @@ enum Task {
     Test(test::Options),
     /// Cross-compile for aarch64 with the oldest supported Rust, and check parity on NEON under qemu
     TestArm,
-    /// Put the programs, the tests and the peer scripts in one folder, for a host without Rust
+    /// Put the programs, the tests, the wheel and the peer scripts in one folder, for a host without Rust
     Bundle(bundle::Options),
     /// Compile every CUDA kernel with NVRTC, which needs no card
     CompileKernels,

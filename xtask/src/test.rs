@@ -1,16 +1,20 @@
 //! `test`: everything that CI checks.
 
-use std::{env, process::Command};
+use std::{env, process::Command, thread};
 
 use anyhow::Result;
 
-use crate::tools::{cargo, install_debian_packages, output, python_environment, root, run};
+use crate::{
+    python,
+    tools::{cargo, install_debian_packages, output, python_environment, root, run, shared_library},
+};
 
 /// NVRTC is the oldest of CUDA 13, so that kernels use nothing newer.
 const TOOLS: [&str; 3] = ["ruff==0.17.8", "mypy==2.5.0", "nvidia-cuda-nvrtc==13.0.88"];
 
-/// The layers that ours are checked against. Apart from the tools, since PyTorch brings an NVRTC of its own.
-const MODELS: [&str; 2] = ["torch==2.16.0", "transformers==5.27.1"];
+/// What the Python package and our layers are checked against. Apart from the tools, since PyTorch brings an NVRTC of its own.
+const MODELS: [&str; 5] =
+    ["torch==2.16.0", "transformers==5.27.1", "peft==0.22.0", "accelerate==1.16.0", "pytest==9.2.0"];
 
 /// Open MPI, and what the `mpi` crate needs in order to read its header.
 const DEBIAN_PACKAGES: [&str; 3] = ["libopenmpi-dev", "openmpi-bin", "libclang-dev"];
@@ -24,19 +28,20 @@ const SLOW_ON_THE_STAND_IN: [&str; 4] =
 #[derive(clap::Args)]
 pub struct Options {
     /// Add the slow suites: the cases past 2^31 elements, more random cases, aarch64, more on the
-    /// stand-in for CANN, and the candle adapter
+    /// stand-in for CANN, more of the Python package, its wheel, and the candle adapter
     #[arg(long)]
     full: bool,
 }
 
 pub fn run_all(options: &Options) -> Result<()> {
+    // It mostly waits for the network and the disk, so the lints run meanwhile.
+    let models = thread::spawn(|| python_environment("models", &MODELS));
     let tools = python_environment("tools", &TOOLS)?;
     let tool = |name: &str, args: &[&str]| run(Command::new(tools.join(name)).current_dir(root()).args(args));
     run(&mut cargo(&["fmt", "--all", "--check"]))?;
     crate::candle::check_format()?;
     tool("ruff", &["format", "--check", "--no-cache"])?;
     tool("ruff", &["check", "--no-cache"])?;
-    tool("mypy", &[])?;
     install_debian_packages("the tests need MPI", &DEBIAN_PACKAGES)?;
     run(cargo(&["clippy", "--all-targets"]).args(EVERYTHING).args(["--", "--deny", "warnings"]))?;
 
@@ -54,9 +59,12 @@ pub fn run_all(options: &Options) -> Result<()> {
         .env("BACKFUSE_CUDA_LIBS", nvrtc.trim())
         .env("BACKFUSE_CACHE", root().join("target/kernels")))?;
 
+    let models = models.join().expect("installing does not panic")?;
+    tool("mypy", &[])?;
     let path = env::var_os("PATH").unwrap_or_default();
-    let path =
-        env::join_paths([python_environment("models", &MODELS)?].into_iter().chain(env::split_paths(&path)))?;
+    let path = env::join_paths([models.clone()].into_iter().chain(env::split_paths(&path)))?;
+    // With the tests, so that both are built on the same features.
+    let native = shared_library("backfuse_python", &[&EVERYTHING[..], &["--lib", "--tests"]].concat())?;
     run(cargo(&["test"]).args(EVERYTHING).env("PATH", &path))?;
     for level in backfuse_cpu::simd::Level::supported().iter().skip(1) {
         run(cargo(&["test", "--test", "suite"]).args(EVERYTHING).env("BACKFUSE_CPU", level.name()))?;
@@ -70,7 +78,9 @@ pub fn run_all(options: &Options) -> Result<()> {
     for mut command in stand_in_checks(options.full, xtask) {
         run(command.env("ASCEND_HOME_PATH", &stand_in).env("PATH", &path))?;
     }
+    python::test(&models, &native, &stand_in, options.full)?;
     if options.full {
+        python::check_wheel(&models)?;
         crate::candle::lint_and_test()?;
         crate::arm::run()?;
     }

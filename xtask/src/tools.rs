@@ -4,9 +4,11 @@ use std::{
     env,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    time::Instant,
 };
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 /// The checkout that this program was built from.
 pub fn root() -> &'static Path {
@@ -29,8 +31,10 @@ pub fn run(command: &mut Command) -> Result<()> {
     let args: Vec<_> = command.get_args().map(|arg| arg.to_string_lossy()).collect();
     let line = format!("{} {}", command.get_program().to_string_lossy(), args.join(" "));
     eprintln!("$ {line}");
+    let started = Instant::now();
     let status = command.status().with_context(|| format!("starting `{line}`"))?;
     ensure!(status.success(), "`{line}` ended with {status}");
+    eprintln!("  {:.0} s for `{line}`", started.elapsed().as_secs_f32());
     Ok(())
 }
 
@@ -42,6 +46,19 @@ pub fn output(command: &mut Command) -> Result<String> {
         .with_context(|| format!("starting {:?}", command.get_program()))?;
     ensure!(output.status.success(), "{:?} ended with {}", command.get_program(), output.status);
     Ok(String::from_utf8(output.stdout)?)
+}
+
+/// What cargo says of each thing that it builds with these arguments.
+pub fn artifacts(args: &[&str]) -> Result<Vec<Value>> {
+    let messages = output(cargo(&["build", "--message-format", "json-render-diagnostics"]).args(args))?;
+    Ok(messages.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
+}
+
+/// The shared library of this name, built with these arguments.
+pub fn shared_library(name: &str, args: &[&str]) -> Result<PathBuf> {
+    let is_it = |built: &Value| built["target"]["name"] == name && built["profile"]["test"] == false;
+    let built = artifacts(args)?.into_iter().find(is_it).with_context(|| format!("cargo built no {name}"))?;
+    Ok(built["filenames"][0].as_str().context("cargo named no file")?.into())
 }
 
 /// The `bin` folder of a Python environment under `target/` that has `packages`.
