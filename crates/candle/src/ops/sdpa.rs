@@ -67,7 +67,7 @@ pub fn sdpa_with(
         forward_with(
             ctx,
             [q, k, v],
-            backfuse_sdpa::Masking { mask: mask.and(Some(given)), sequences },
+            backfuse_sdpa::Masking { mask: mask.and(Some(given)), sequences, ..Default::default() },
             options,
             needs,
         )
