@@ -15,11 +15,12 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
-import backfuse
 import peft
 import torch
 import transformers
 from transformers.models.qwen3 import modeling_qwen3
+
+import backfuse
 
 DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
 QWEN3_0_6B = {

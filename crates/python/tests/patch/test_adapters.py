@@ -8,6 +8,12 @@ import tiny
 import torch
 
 import backfuse
+from backfuse._patch import mlp
+
+
+@pytest.fixture(autouse=True)
+def down_projection_fused_everywhere(monkeypatch, device):
+    monkeypatch.setattr(mlp, "SHORT_OF_MEMORY", (device.type,))
 
 
 def adapt(model, **options):
@@ -16,10 +22,13 @@ def adapt(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
 
 
-def test_adapters_are_fused_when_patching_comes_last(device):
+@pytest.mark.parametrize("kernel", ["glu_linear", "swiglu"])
+def test_adapters_are_fused_when_patching_comes_last(kernel, device, monkeypatch):
+    if kernel == "swiglu":
+        monkeypatch.setattr(mlp, "SHORT_OF_MEMORY", ())
     plain = adapt(tiny.build("qwen2", device))
     ran = tiny.assert_same_step(plain, tiny.patched_copy(plain), tiny.padded(device))
-    assert ran["glu_linear"] == 2 and ran["linear_cross_entropy"] == 1
+    assert ran[kernel] == 2 and ran["linear_cross_entropy"] == 1
     assert "MulBackward0" not in ran
 
 
