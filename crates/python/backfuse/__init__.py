@@ -1,5 +1,6 @@
 """Fused forward and backward operators for training language models, on PyTorch's tensors."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._attention import Sequences, sdpa
@@ -15,13 +16,14 @@ from ._losses import (
     linear_cross_entropy,
     linear_log_probs,
 )
+from ._matmul import matmul
 from ._native import VERSION
 from ._norms import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from ._optim import AdamW
 from ._rope import merge_rope_streams, patch_rope_tables, rms_norm_rope, rope, rope_tables
 
 if TYPE_CHECKING:
-    from ._patch import patch
+    from ._patch import PatchReport, patch
 
 __version__ = VERSION
 
@@ -29,6 +31,7 @@ __all__ = [
     "AdamW",
     "Dispatch",
     "Loss",
+    "PatchReport",
     "Sequences",
     "add_rms_norm",
     "cross_entropy",
@@ -43,6 +46,7 @@ __all__ = [
     "layer_norm",
     "linear_cross_entropy",
     "linear_log_probs",
+    "matmul",
     "merge_rope_streams",
     "patch",
     "patch_rope_tables",
@@ -62,8 +66,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Late, so that the ops do without transformers.
-    if name == "patch":
-        from ._patch import patch
-
-        return patch
+    if name in ("patch", "PatchReport"):
+        return getattr(importlib.import_module("._patch", __name__), name)
     raise AttributeError(f"module 'backfuse' has no attribute {name!r}")

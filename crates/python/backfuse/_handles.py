@@ -14,4 +14,7 @@ def handle_for(state: object) -> Tensor:
 
 
 def state_of(handle: Tensor) -> Any:
-    return vars(handle.untyped_storage())["state"]
+    attributes = vars(handle.untyped_storage())
+    if "state" not in attributes:
+        raise RuntimeError("a hook has copied a compiled op's handle; have it leave tensors on the CPU alone")
+    return attributes["state"]

@@ -232,6 +232,8 @@ CASES = {
         lambda h, *rest: log_probs(h / 4, *rest),
         targets(2, 9),
     ),
+    "matmul": Case([X, (9, 40)], lambda x, weight: bf.matmul(x, weight.T), F.linear),
+    "matmul, broadcast": Case([(2, 1, 5, 8), (3, 8, 7)], bf.matmul, torch.matmul),
     "l1_loss": Case([X, X], bf.l1_loss, F.l1_loss),
     "embedding": Case(
         [(11, 24)],

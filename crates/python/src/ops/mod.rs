@@ -5,6 +5,7 @@ mod embedding;
 mod experts;
 mod glu;
 mod losses;
+mod matmul;
 mod norms;
 mod optim;
 mod rope;
@@ -42,6 +43,7 @@ const OPS: &[(&str, Op)] = &[
     ("permute_tokens", experts::permute_tokens),
     ("grouped_matmul", experts::grouped_matmul),
     ("unpermute_tokens", experts::unpermute_tokens),
+    ("matmul", matmul::matmul),
     ("adamw", optim::adamw),
 ];
 

@@ -15,8 +15,7 @@ def test_one_process_trains_as_unpatched(name, device):
     train.assert_trains_alike(name, on_cpu=device.type == "cpu")
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("name", ["tiny", SMOL])
+@pytest.mark.parametrize("name", [pytest.param("tiny", marks=pytest.mark.full), SMOL])
 def test_two_processes_train_as_unpatched(name):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
