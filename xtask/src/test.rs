@@ -27,7 +27,7 @@ const SLOW_ON_THE_STAND_IN: [&str; 4] =
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Add the slow suites: the cases past 2^31 elements, more random cases, aarch64, more on the
+    /// Add the slow suites: the cases past 2^31 elements, more random cases, every instruction set, aarch64, more on the
     /// stand-in for CANN, more of the Python package, its wheel, and the candle adapter
     #[arg(long)]
     full: bool,
@@ -66,7 +66,9 @@ pub fn run_all(options: &Options) -> Result<()> {
     // With the tests, so that both are built on the same features.
     let native = shared_library("backfuse_python", &[&EVERYTHING[..], &["--lib", "--tests"]].concat())?;
     run(cargo(&["test"]).args(EVERYTHING).env("PATH", &path))?;
-    for level in backfuse_cpu::simd::Level::supported().iter().skip(1) {
+    // Most processors that lack the best instruction set have this one. The scalar kernels take minutes.
+    let lower_levels = backfuse_cpu::simd::Level::supported().into_iter().skip(1);
+    for level in lower_levels.filter(|level| options.full || level.name() == "avx2") {
         run(cargo(&["test", "--test", "suite"]).args(EVERYTHING).env("BACKFUSE_CPU", level.name()))?;
     }
     for device in backfuse::Device::all()? {
