@@ -1,6 +1,8 @@
 """Scaled dot-product attention."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,6 +69,11 @@ class Sequences:
         queries = torch.as_tensor(offsets, device="cpu")
         keys = queries if key_offsets is None else torch.as_tensor(key_offsets, device="cpu")
         (self._handle,) = _sequences(offsets=queries, key_offsets=keys, device=place)
+        self._source = queries.clone(), keys.clone(), place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the handle would carry nothing.
+        return partial(Sequences, device=self._source[2]), self._source[:2]
 
 
 def sdpa(
@@ -105,6 +112,8 @@ def sdpa(
         raise ValueError(f"sdpa: `k` has {k.shape[-3]} heads, expected {q.shape[-3]} without `enable_gqa`")
     if sequences is not None and not isinstance(sequences, Sequences):
         raise TypeError(f"sdpa: `sequences` is of type {type(sequences).__name__}, expected Sequences")
+    if window is not None and not isinstance(window, tuple | list):
+        raise TypeError(f"sdpa: `window` is {window!r}, expected (before, after)")
     before, after = window or (None, None)
     if dropout_p == 0:
         seed = None

@@ -80,6 +80,12 @@ class Dispatch:
         self.offsets, self.experts, self._handle = _dispatch(chosen, experts=experts)
 
 
+def _handle(op: str, dispatch: Dispatch) -> Tensor:
+    if not isinstance(dispatch, Dispatch):
+        raise TypeError(f"{op}: `dispatch` is of type {type(dispatch).__name__}, expected Dispatch")
+    return dispatch._handle
+
+
 def route(logits: Tensor, top_k: int, *, renormalise: bool = True) -> tuple[Tensor, Tensor]:
     """For `logits [.., experts]`: each token's weights `[.., top_k]`, and its experts, best first."""
     weights, chosen = _route(logits, top_k=top_k, renormalise=renormalise)
@@ -88,7 +94,7 @@ def route(logits: Tensor, top_k: int, *, renormalise: bool = True) -> tuple[Tens
 
 def permute_tokens(x: Tensor, dispatch: Dispatch) -> Tensor:
     """Each token of `x [.., width]` once for each of its experts, sorted by expert: `[rows, width]`."""
-    return _permute(x, dispatch=dispatch._handle, rows=dispatch.experts.shape[0])[0]
+    return _permute(x, dispatch=_handle("permute_tokens", dispatch), rows=dispatch.experts.shape[0])[0]
 
 
 def grouped_matmul(
@@ -107,4 +113,4 @@ def grouped_matmul(
 
 def unpermute_tokens(rows: Tensor, weights: Tensor, dispatch: Dispatch) -> Tensor:
     """For each token, the sum of its sorted `rows`, each times one of its `weights [.., top_k]`."""
-    return _unpermute(rows, weights, dispatch=dispatch._handle)[0]
+    return _unpermute(rows, weights, dispatch=_handle("unpermute_tokens", dispatch))[0]

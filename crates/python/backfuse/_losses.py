@@ -169,7 +169,7 @@ def cross_entropy(
     if loss_dtype is None and is_autocasting(logits):
         loss_dtype = torch.float32
     # As PyTorch refuses to write a leaf that needs a gradient.
-    if overwrite_logits and not torch.compiler.is_compiling():
+    if overwrite_logits and isinstance(logits, Tensor) and not torch.compiler.is_compiling():
         overwrite_logits = not (logits if logits._base is None else logits._base).is_leaf
     on_device, on_host = _divisor(divisor, logits)
     returns = return_z_loss, return_token_accuracy, return_predicted_tokens, return_softmax

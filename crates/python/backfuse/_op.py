@@ -12,16 +12,25 @@ from ._handles import handle_for
 from ._signature import Signature
 
 
+def _is_traced() -> bool:
+    """`make_fx` and fake tensors see only operators, and would take a native result for a constant."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, call: tuple[Signature, dict[str, Any], int], *tensors: Tensor | None
     ) -> tuple[Tensor, ...]:
         signature, options, needs = call
+        main_grad = options.get("main_grad")
+        if main_grad is not None and getattr(main_grad, "requires_grad", True):
+            raise ValueError(f"{signature.name}: `main_grad` must be a tensor that needs no gradient itself")
         results, state, saved = run_forward(signature.name, tensors, options, needs, signature.written)
         if signature.makes_object:
             return (*results, handle_for(state))
-        ctx.kept = signature.name, state, options.get("main_grad"), len(tensors)
+        ctx.kept = signature.name, state, main_grad, len(tensors)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if len(results) > signature.differentiable_results:
@@ -58,7 +67,7 @@ class Op:
                     name = signature.tensors[index]
                     raise RuntimeError(f"{signature.name} has no gradient for `{name}`; detach it")
                 needs |= 1 << index
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or (torch._C._len_torch_dispatch_stack() and _is_traced()):
             return _compiled.call(self.compiled, signature, tensors, options, needs)
         results: Sequence[Tensor] = self.node.apply((signature, options, needs), *tensors)
         return results

@@ -56,8 +56,8 @@ class AdamW(torch.optim.Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        # PyTorch has rounded the state to each parameter's dtype.
+        # PyTorch would round the state to each parameter's dtype.
+        super().load_state_dict(state_dict | {"state": {}})
         for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
             for key, parameter in zip(saved["params"], group["params"], strict=True):
                 for name, tensor in state_dict["state"].get(key, {}).items():

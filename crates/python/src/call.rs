@@ -11,7 +11,7 @@ use pyo3::{
 
 use crate::{
     memory::hand_over,
-    place::{Place, Session},
+    place::{Ledger, Place},
     state::{Backward, State},
     torch::Torch,
 };
@@ -78,7 +78,8 @@ impl<'py> Call<'py> {
         let value = self.options.as_any().get_item(name)?;
         value.extract().map_err(|cause: T::Error| {
             let (py, cause): (_, PyErr) = (value.py(), cause.into());
-            let message = format!("{}: `{name}` is {value:?}: {}", self.name, cause.value(py));
+            let message =
+                format!("{}: `{name}` is {:.80}: {}", self.name, format!("{value:?}"), cause.value(py));
             if cause.is_instance_of::<PyTypeError>(py) {
                 PyTypeError::new_err(message)
             } else {
@@ -105,7 +106,9 @@ impl<'py> Call<'py> {
     /// What an earlier op made, from the handle that carries its state.
     pub fn object<T: Any + Send + Sync>(&self, name: &str) -> PyResult<Option<Arc<T>>> {
         let Some(handle) = self.option::<Option<Bound<'py, PyAny>>>(name)? else { return Ok(None) };
-        let state = handle.call_method0("untyped_storage")?.getattr("state")?.cast_into::<State>()?;
+        let state = handle.call_method0("untyped_storage")?.getattr_opt("state")?;
+        let state =
+            state.ok_or_else(|| self.refusal(name, "a copy", "the original"))?.cast_into::<State>()?;
         let object = state.get().object().and_then(|object| object.downcast().ok());
         object.map(Some).ok_or_else(|| self.refusal(name, "of another kind", std::any::type_name::<T>()))
     }
@@ -135,14 +138,14 @@ impl<'py> Call<'py> {
 
     pub fn run_in<const N: usize, const M: usize>(
         &self,
-        session: Arc<Session>,
+        ledger: Arc<Ledger>,
         names: &[&'static str],
         op: impl FnOnce(&Context, [&Tensor; N], [Option<&Tensor>; M]) -> Result<Done> + Send,
     ) -> PyResult<Outcome> {
         let py = self.options.py();
         let borrow = |(index, name): (usize, &&str)| match (self.tensors.get(index), name.strip_suffix('?')) {
             (Some(Some(tensor)), bare) => {
-                session.loans.borrow(&self.place, [self.name, bare.unwrap_or(name)], tensor).map(Some)
+                ledger.loans.borrow(&self.place, [self.name, bare.unwrap_or(name)], tensor).map(Some)
             }
             (_, Some(_)) => Ok(None),
             _ => Err(PyTypeError::new_err(format!("{}: `{name}` is None, expected a tensor", self.name))),
@@ -159,7 +162,7 @@ impl<'py> Call<'py> {
         let required = std::array::from_fn(|_| required.next().expect("a name for each"));
         let optional = std::array::from_fn(|_| optional.next().flatten());
 
-        let done = self.place.run(&session, |ctx| op(ctx, required, optional));
+        let done = self.place.run(&ledger, |ctx| op(ctx, required, optional));
         // Even after a failure, which may have come after a write.
         note_writes(py, &inputs)?;
         let Done { results, kept } = done?;
@@ -168,7 +171,7 @@ impl<'py> Call<'py> {
         Ok(match kept {
             Kept::Object(object) => (handed, Some(State::of_object(object)), Vec::new()),
             Kept::ForBackward(backward) if self.needs != 0 => {
-                let loans = session.loans.outstanding();
+                let loans = ledger.loans.outstanding();
                 let saved = loans.iter().filter_map(|loan| loan.suspend()).collect();
                 (handed, Some(State::of_backward(self.name, backward, &loans)), saved)
             }

@@ -7,7 +7,7 @@ use backfuse_shard::{Collectives, Sharding};
 use backfuse_tensor::{Context, DType, Result, Tensor};
 use pyo3::{prelude::*, types::PyTuple};
 
-use crate::{call::Call, memory::hand_over, place::Session};
+use crate::{call::Call, memory::hand_over, place::Ledger};
 
 struct Group {
     /// A `_distributed.Group`.
@@ -15,21 +15,21 @@ struct Group {
     rank: usize,
     size: usize,
     /// Forward's, which is gone by backward.
-    session: Weak<Session>,
+    ledger: Weak<Ledger>,
 }
 
 /// From the option `group`, which is a process group's name or `None`.
-pub fn sharding(call: &Call<'_>, session: &Arc<Session>) -> PyResult<Option<Sharding>> {
+pub fn sharding(call: &Call<'_>, ledger: &Arc<Ledger>) -> PyResult<Option<Sharding>> {
     let Some(name) = call.option::<Option<String>>("group")? else { return Ok(None) };
     let inner = call.options.py().import("backfuse._distributed")?.call_method1("Group", (name,))?;
     let (rank, size) = (inner.getattr("rank")?.extract()?, inner.getattr("size")?.extract()?);
-    let group = Group { inner: inner.unbind(), rank, size, session: Arc::downgrade(session) };
+    let group = Group { inner: inner.unbind(), rank, size, ledger: Arc::downgrade(ledger) };
     Ok(Some(Sharding::vocabulary(Arc::new(group))))
 }
 
 impl Group {
     fn call(&self, method: &str, tensors: &[&Tensor]) -> Result<()> {
-        self.session.upgrade().unwrap_or_default().raised.during(|py| {
+        self.ledger.upgrade().unwrap_or_default().raised.during(|py| {
             let tensors = tensors.iter().map(|tensor| hand_over(py, tensor)).collect::<PyResult<Vec<_>>>()?;
             self.inner.call_method1(py, method, PyTuple::new(py, tensors)?).map(drop)
         })

@@ -86,7 +86,7 @@ impl Loans {
             PyValueError::new_err(format!("{op}: `{name}` is {got}, expected {expected}"))
         };
         let (dtype, device) = (tensor.getattr(intern!(py, "dtype"))?, tensor.getattr(intern!(py, "device"))?);
-        let expected = "float32, bfloat16 or float16, or integers or bools where it takes those";
+        let expected = "float32, bfloat16 or float16, or where it takes them int16, int32, int64 or bool";
         let dtype = torch.our_dtype(&dtype).ok_or_else(|| refusal(&dtype, expected))?;
         let device = if device.eq(&place.torch_device)? { place.device } else { our_device(&device)? };
         let (address, layout) = locate(tensor, dtype)?

@@ -39,9 +39,9 @@ impl<'py> FromPyObject<'_, 'py> for Place<'py> {
     }
 }
 
-/// What one call shares with the threads that it runs on.
+/// What one call has borrowed, and what Python has raised during it.
 #[derive(Default)]
-pub struct Session {
+pub struct Ledger {
     pub loans: Loans,
     pub raised: Raised,
 }
@@ -56,12 +56,12 @@ impl<'py> Place<'py> {
     /// Runs `op` without the interpreter's lock, once no earlier call is known to have met a bad index.
     pub fn run<T: Send>(
         &self,
-        session: &Arc<Session>,
+        ledger: &Arc<Ledger>,
         op: impl FnOnce(&Context) -> Result<T> + Send,
     ) -> PyResult<T> {
         let (py, device, lane) = (self.empty.py(), self.device, self.lane);
         let [empty, alias] = [&self.empty, &self.alias].map(|function| function.clone().unbind());
-        let allocator = Arc::new(TorchAllocator { empty, alias, session: session.clone() });
+        let allocator = Arc::new(TorchAllocator { empty, alias, ledger: ledger.clone() });
         let outcome = py.detach(|| {
             let ctx = context(device, lane)?.with_allocator(allocator.clone());
             let threads = if device == Device::Cpu { lane } else { 1 };
@@ -69,7 +69,7 @@ impl<'py> Place<'py> {
             // For what asks for the current context, as building tables does.
             openmp::team(threads).scope(|| ctx.scope(|| op(&ctx)))
         });
-        outcome.map_err(|error| session.raised.or(py, error))
+        outcome.map_err(|error| ledger.raised.or(py, error))
     }
 }
 
@@ -101,7 +101,7 @@ fn context(device: Device, stream: usize) -> Result<Context> {
 struct TorchAllocator {
     empty: Py<PyAny>,
     alias: Py<PyAny>,
-    session: Arc<Session>,
+    ledger: Arc<Ledger>,
 }
 
 impl Allocator for TorchAllocator {
@@ -111,11 +111,11 @@ impl Allocator for TorchAllocator {
 
     fn allocate_for(&self, device: Device, shape: &[usize], dtype: DType) -> Result<ForeignMemory> {
         let layout = Layout::contiguous(shape)?;
-        self.session.raised.during(|py| {
+        self.ledger.raised.during(|py| {
             let (shape, strides) = (PyTuple::new(py, shape)?, PyTuple::new(py, layout.strides())?);
             let tensor = self.empty.bind(py).call1((shape, strides, Torch::get(py)?.their_dtype(dtype)))?;
             let (address, alias) = (address_of(&tensor)?, Some(self.alias.clone_ref(py)));
-            Ok(self.session.loans.add(Loan::new(tensor, address, layout, dtype, alias), device))
+            Ok(self.ledger.loans.add(Loan::new(tensor, address, layout, dtype, alias), device))
         })
     }
 }

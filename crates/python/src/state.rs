@@ -11,7 +11,7 @@ use pyo3::{exceptions::PyRuntimeError, prelude::*, sync::MutexExt, types::PyTupl
 use crate::{
     call::{note_writes, optional},
     memory::{Loan, hand_over},
-    place::{Place, Session},
+    place::{Ledger, Place},
 };
 
 /// From the results' gradients to the inputs'.
@@ -54,7 +54,7 @@ impl State {
         saved: Bound<'py, PyTuple>,
         given: Bound<'py, PyTuple>,
     ) -> PyResult<Vec<Option<Py<PyAny>>>> {
-        let (py, session) = (place.torch_device.py(), Arc::<Session>::default());
+        let (py, ledger) = (place.torch_device.py(), Arc::<Ledger>::default());
         let Content::Node(op, backward, loans) = &self.0 else {
             return Err(PyRuntimeError::new_err("this state has no backward"));
         };
@@ -67,10 +67,10 @@ impl State {
             }
             let borrow = |(index, tensor): (usize, &Option<Bound<'py, PyAny>>)| {
                 let name = if index + 1 == given.len() { "main_grad" } else { "upstream" };
-                tensor.as_ref().map(|tensor| session.loans.borrow(&place, [op, name], tensor)).transpose()
+                tensor.as_ref().map(|tensor| ledger.loans.borrow(&place, [op, name], tensor)).transpose()
             };
             let given = given.iter().enumerate().map(borrow).collect::<PyResult<Vec<_>>>()?;
-            let grads = place.run(&session, |ctx| backward(ctx, &given));
+            let grads = place.run(&ledger, |ctx| backward(ctx, &given));
             note_writes(py, &given)?;
             grads?.iter().map(|grad| grad.as_ref().map(|grad| hand_over(py, grad)).transpose()).collect()
         };

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import CASES, differentiate, listed, upstream_for
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -33,6 +34,14 @@ def test_each_op_compiles_whole(name, backend, device):
     function, (inputs, constants) = surrounded(CASES[name]), CASES[name].inputs(device)
     compiled = torch.compile(function, fullgraph=True, backend=backend)
     assert_close(differentiate(compiled, inputs, constants), differentiate(function, inputs, constants))
+
+
+@pytest.mark.parametrize("mode", ["real", "fake"])
+def test_a_traced_graph_computes_and_does_not_remember(mode, device):
+    first, second = torch.randn(2, 4, 8, device=device)
+    assert torch.equal(
+        make_fx(lambda x: bf.rms_norm(x), tracing_mode=mode)(first)(second), bf.rms_norm(second)
+    )
 
 
 def layer(x, gain, table, cos, sin, target, count):

@@ -1,5 +1,7 @@
 """Bad input gives an ordinary exception that names it."""
 
+import copy
+
 import pytest
 import torch
 
@@ -41,6 +43,15 @@ def heads(x):
         (lambda x: bf.sdpa(*heads(x), dropout_p=1.5), ValueError, "`dropout` is 1.5"),
         (lambda x: bf.sdpa(*heads(x), bottom_right=True), ValueError, "`is_causal`"),
         (lambda x: bf.sdpa(*heads(x), sequences=[0, 2]), TypeError, "expected Sequences"),
+        (lambda x: bf.sdpa(*heads(x), window=3), TypeError, "`window` is 3"),
+        (lambda x: bf.permute_tokens(x, None), TypeError, "expected Dispatch"),
+        (lambda x: bf.permute_tokens(x, copy.deepcopy(bf.Dispatch(x.long(), 2))), ValueError, "a copy"),
+        (
+            lambda x: bf.embedding(x, x.long(), main_grad=x.clone().requires_grad_()),
+            ValueError,
+            "`main_grad`",
+        ),
+        (lambda x: bf.cross_entropy([1.0], x, overwrite_logits=True), TypeError, "`logits` is of type list"),
         (lambda x: bf.Sequences([0, 5, 2]), ValueError, "2 after 5"),
         (lambda x: bf.Sequences([0, -1]), ValueError, "`offsets`"),
         (lambda x: bf.rope_tables(x.long(), 8, scaling={"factor": 2}), ValueError, "factor"),

@@ -1,5 +1,7 @@
 """Each op against PyTorch in float64."""
 
+import pickle
+
 import pytest
 import torch
 from cases import CASES, differentiate
@@ -70,6 +72,12 @@ def test_dropout_follows_pytorchs_seed_and_keeps_the_mean(device):
     assert torch.equal(draws[0], draws[1]) and not torch.equal(draws[0], draws[2])
     assert abs(draws[0].mean() - 1) < 0.02 < draws[0].std()
     assert torch.equal(*(bf.sdpa(q, q, v, dropout_p=0.5, seed=5) for _ in range(2)))
+
+
+def test_sequences_survive_pickling(device):
+    heads, sequences = torch.randn(1, 2, 6, 8, device=device), bf.Sequences([0, 2, 6], device=device)
+    both = sequences, pickle.loads(pickle.dumps(sequences))
+    assert torch.equal(*(bf.sdpa(heads, heads, heads, sequences=each) for each in both))
 
 
 def test_the_gradient_from_a_softmax_is_that_of_the_loss(device):

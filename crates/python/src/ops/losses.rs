@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use crate::{
     call::{Call, Done, Outcome},
     distributed::sharding,
-    place::Session,
+    place::Ledger,
 };
 
 fn reduction(call: &Call<'_>) -> PyResult<Reduction> {
@@ -19,7 +19,7 @@ fn reduction(call: &Call<'_>) -> PyResult<Reduction> {
 }
 
 /// What both forms of the loss take.
-fn options(call: &Call<'_>, session: &Arc<Session>) -> PyResult<(Options, Returns)> {
+fn options(call: &Call<'_>, ledger: &Arc<Ledger>) -> PyResult<(Options, Returns)> {
     let options = Options {
         ignore_index: call.option("ignore_index")?,
         reduction: reduction(call)?,
@@ -27,7 +27,7 @@ fn options(call: &Call<'_>, session: &Arc<Session>) -> PyResult<(Options, Return
         lse_square_scale: call.option("lse_square_scale")?,
         softcap: call.option("softcap")?,
         divisor: call.option::<Option<f32>>("divisor")?.map(Scalar::Host),
-        sharding: sharding(call, session)?,
+        sharding: sharding(call, ledger)?,
         ..Options::default()
     };
     let returns = Returns {
@@ -52,8 +52,8 @@ fn done(loss: Tensor, Extras { z_loss, token_accuracy, predicted_tokens, softmax
 }
 
 pub fn cross_entropy(call: &Call<'_>) -> PyResult<Outcome> {
-    let (session, [needs]) = (Arc::default(), call.needs());
-    let (options, returns) = options(call, &session)?;
+    let (ledger, [needs]) = (Arc::default(), call.needs());
+    let (options, returns) = options(call, &ledger)?;
     let options = Options {
         axis: call.option("axis")?,
         use_softmax: call.option("use_softmax")?,
@@ -64,7 +64,7 @@ pub fn cross_entropy(call: &Call<'_>) -> PyResult<Outcome> {
     };
     let returns = Returns { softmax: call.option("return_softmax")?, ..returns };
     call.run_in(
-        session,
+        ledger,
         &["logits", "target", "weight?", "divisor?"],
         |ctx, [logits, target], [weight, divisor]| {
             let (loss, extras, saved) =
@@ -94,10 +94,10 @@ fn chunking(call: &Call<'_>) -> PyResult<Chunking> {
 }
 
 pub fn linear_cross_entropy(call: &Call<'_>) -> PyResult<Outcome> {
-    let (session, chunking, needs) = (Arc::default(), chunking(call)?, call.needs());
-    let (options, returns) = options(call, &session)?;
+    let (ledger, chunking, needs) = (Arc::default(), chunking(call)?, call.needs());
+    let (options, returns) = options(call, &ledger)?;
     let names = ["hidden", "weight", "bias?", "target", "ce_weight?", "divisor?"];
-    call.run_in(session, &names, |ctx, [hidden, weight, target], [bias, ce_weight, divisor]| {
+    call.run_in(ledger, &names, |ctx, [hidden, weight, target], [bias, ce_weight, divisor]| {
         let (inputs, options) =
             (Inputs { hidden, weight, bias, target }, with_tensors(options, ce_weight, divisor));
         let (loss, extras, saved) = linear::forward(ctx, inputs, &options, chunking, returns, needs)?;
@@ -107,14 +107,14 @@ pub fn linear_cross_entropy(call: &Call<'_>) -> PyResult<Outcome> {
 }
 
 pub fn linear_log_probs(call: &Call<'_>) -> PyResult<Outcome> {
-    let (session, chunking, needs) = (Arc::default(), chunking(call)?, call.needs());
+    let (ledger, chunking, needs) = (Arc::default(), chunking(call)?, call.needs());
     let options = LogProbOptions {
         temperature: call.option("temperature")?,
         softcap: call.option("softcap")?,
         ignore_index: call.option("ignore_index")?,
-        sharding: sharding(call, &session)?,
+        sharding: sharding(call, &ledger)?,
     };
-    call.run_in(session, &["hidden", "weight", "bias?", "target"], |ctx, [hidden, weight, target], [bias]| {
+    call.run_in(ledger, &["hidden", "weight", "bias?", "target"], |ctx, [hidden, weight, target], [bias]| {
         let (results, saved) =
             linear::log_probs(ctx, Inputs { hidden, weight, bias, target }, &options, chunking, needs)?;
         Ok(Done::new(results)
