@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def is_autocasting(tensor: object) -> bool:
@@ -16,7 +16,7 @@ def is_autocasting(tensor: object) -> bool:
 
 
 def _is_float(tensor: object) -> bool:
-    return isinstance(tensor, Tensor) and tensor.dtype in _FLOATS
+    return isinstance(tensor, Tensor) and tensor.dtype in FLOATS
 
 
 def lowered(*tensors: Any) -> Sequence[Any]:

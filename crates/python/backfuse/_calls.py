@@ -20,10 +20,12 @@ def run_forward(
 
     It runs on the first tensor's device, or without tensors on the option `device`.
     """
-    if tensors and tensors[0] is None:
+    if not tensors:
+        home = home_of(options["device"])
+    elif tensors[0] is None:
         raise TypeError(f"{name}: the first argument is None, expected a tensor")
-    device = tensors[0].device if tensors and tensors[0] is not None else options["device"]
-    home = home_of(device)
+    else:
+        home = home_of(tensors[0].device)
     if home.is_npu:
         tensors = [in_plain_format(name, tensor, index in written) for index, tensor in enumerate(tensors)]
     return home.run(_native.forward, name, tuple(tensors), options, needs)

@@ -120,7 +120,7 @@ def synchronize(device: torch.device | str | int | None = None) -> None:
     """
     used = [each for each, process in list(_used.items()) if process == os.getpid()]
     for each in used if device is None else [resolve(device)]:
-        home_of(each).run(_native.check, True)
+        home_of(each).run(_native.synchronize)
 
 
 # A bad index in the last call has no later one to report it.

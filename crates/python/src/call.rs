@@ -2,7 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
-use backfuse_tensor::{Context, DType, Result, Tensor};
+use backfuse_tensor::{Context, DType, Error, Result, Tensor};
 use pyo3::{
     exceptions::{PyTypeError, PyValueError},
     prelude::*,
@@ -10,6 +10,7 @@ use pyo3::{
 };
 
 use crate::{
+    error::exception,
     memory::hand_over,
     place::{Ledger, Place},
     state::{Backward, State},
@@ -74,7 +75,7 @@ impl Done {
 }
 
 impl<'py> Call<'py> {
-    pub fn option<T: FromPyObjectOwned<'py>>(&self, name: &str) -> PyResult<T> {
+    pub fn option<T: FromPyObjectOwned<'py>>(&self, name: &'static str) -> PyResult<T> {
         let value = self.options.as_any().get_item(name)?;
         value.extract().map_err(|cause: T::Error| {
             let (py, cause): (_, PyErr) = (value.py(), cause.into());
@@ -89,7 +90,7 @@ impl<'py> Call<'py> {
     }
 
     /// The one of `choices` that a string names.
-    pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> PyResult<T> {
+    pub fn choice<T: Copy>(&self, name: &'static str, choices: &[(&str, T)]) -> PyResult<T> {
         let given: String = self.option(name)?;
         choices.iter().find(|(choice, _)| *choice == given).map(|&(_, value)| value).ok_or_else(|| {
             let known = Vec::from_iter(choices.iter().map(|(choice, _)| choice));
@@ -97,14 +98,14 @@ impl<'py> Call<'py> {
         })
     }
 
-    pub fn dtype(&self, name: &str) -> PyResult<Option<DType>> {
+    pub fn dtype(&self, name: &'static str) -> PyResult<Option<DType>> {
         let Some(given) = self.option::<Option<Bound<'py, PyAny>>>(name)? else { return Ok(None) };
         let ours = Torch::get(given.py())?.our_dtype(&given);
         ours.map(Some).ok_or_else(|| self.refusal(name, &given, "a dtype that backfuse has"))
     }
 
     /// What an earlier op made, from the handle that carries its state.
-    pub fn object<T: Any + Send + Sync>(&self, name: &str) -> PyResult<Option<Arc<T>>> {
+    pub fn object<T: Any + Send + Sync>(&self, name: &'static str) -> PyResult<Option<Arc<T>>> {
         let Some(handle) = self.option::<Option<Bound<'py, PyAny>>>(name)? else { return Ok(None) };
         let state = handle.call_method0("untyped_storage")?.getattr_opt("state")?;
         let state =
@@ -115,11 +116,11 @@ impl<'py> Call<'py> {
 
     pub fn refusal(
         &self,
-        name: &str,
+        name: &'static str,
         got: impl std::fmt::Display,
         expected: impl std::fmt::Display,
     ) -> PyErr {
-        PyValueError::new_err(format!("{}: `{name}` is {got}, expected {expected}", self.name))
+        exception(self.options.py(), Error::argument(self.name, name, got, expected))
     }
 
     pub fn needs<const N: usize>(&self) -> [bool; N] {
@@ -143,13 +144,14 @@ impl<'py> Call<'py> {
         op: impl FnOnce(&Context, [&Tensor; N], [Option<&Tensor>; M]) -> Result<Done> + Send,
     ) -> PyResult<Outcome> {
         let py = self.options.py();
-        let borrow = |(index, name): (usize, &&str)| match (self.tensors.get(index), name.strip_suffix('?')) {
-            (Some(Some(tensor)), bare) => {
-                ledger.loans.borrow(&self.place, [self.name, bare.unwrap_or(name)], tensor).map(Some)
-            }
-            (_, Some(_)) => Ok(None),
-            _ => Err(PyTypeError::new_err(format!("{}: `{name}` is None, expected a tensor", self.name))),
-        };
+        let borrow =
+            |(index, name): (usize, &&'static str)| match (self.tensors.get(index), name.strip_suffix('?')) {
+                (Some(Some(tensor)), bare) => {
+                    ledger.loans.borrow(&self.place, [self.name, bare.unwrap_or(name)], tensor).map(Some)
+                }
+                (_, Some(_)) => Ok(None),
+                _ => Err(PyTypeError::new_err(format!("{}: `{name}` is None, expected a tensor", self.name))),
+            };
         let inputs = names.iter().enumerate().map(borrow).collect::<PyResult<Vec<_>>>()?;
         let of_kind = |is_optional| {
             inputs

@@ -45,10 +45,10 @@ mod _native {
         op(&Call { name, place, tensors: optional(&tensors), options, needs })
     }
 
-    /// Reports a bad index that the device has met: at once, or after waiting for the stream.
+    /// Waits for the stream, and reports a bad index that the device has met.
     #[pyfunction]
-    fn check(place: Place<'_>, waits: bool) -> PyResult<()> {
-        place.run(&Default::default(), |ctx| if waits { ctx.synchronize() } else { Ok(()) })
+    fn synchronize(place: Place<'_>) -> PyResult<()> {
+        place.run(&Default::default(), |ctx| ctx.synchronize())
     }
 
     /// Says where pip's packages are, and which library PyTorch's OpenMP can be reached through.

@@ -11,10 +11,10 @@ use std::{
     },
 };
 
-use backfuse_tensor::{DType, Device, Dims, ForeignMemory, Layout, Lender, Tensor};
+use backfuse_tensor::{DType, Device, Dims, Error, ForeignMemory, Layout, Lender, Tensor};
 use parking_lot::Mutex;
 use pyo3::{
-    exceptions::{PyRuntimeError, PyTypeError, PyValueError},
+    exceptions::{PyRuntimeError, PyTypeError},
     intern,
     prelude::*,
     types::PyTuple,
@@ -74,7 +74,7 @@ impl Loans {
     pub fn borrow(
         &self,
         place: &Place<'_>,
-        [op, name]: [&str; 2],
+        [op, name]: [&'static str; 2],
         tensor: &Bound<'_, PyAny>,
     ) -> PyResult<Tensor> {
         let (py, torch) = (tensor.py(), Torch::get(tensor.py())?);
@@ -82,9 +82,8 @@ impl Loans {
             let got = tensor.get_type().name()?;
             return Err(PyTypeError::new_err(format!("{op}: `{name}` is of type {got}, expected a tensor")));
         }
-        let refusal = |got: &dyn std::fmt::Display, expected| {
-            PyValueError::new_err(format!("{op}: `{name}` is {got}, expected {expected}"))
-        };
+        let refusal =
+            |got: &dyn std::fmt::Display, expected| exception(py, Error::argument(op, name, got, expected));
         let (dtype, device) = (tensor.getattr(intern!(py, "dtype"))?, tensor.getattr(intern!(py, "device"))?);
         let expected = "float32, bfloat16 or float16, or where it takes them int16, int32, int64 or bool";
         let dtype = torch.our_dtype(&dtype).ok_or_else(|| refusal(&dtype, expected))?;

@@ -67,7 +67,7 @@ def test_ops_run_on_a_borrowed_stream_and_report_a_bad_id_later():
         for _ in range(2):
             npu.download(norm()[0][0])
     assert_close(npu.download(norm()[0][0]), rms(*inputs))
-    _native.check(npu.place, True)
+    _native.synchronize(npu.place)
 
 
 def test_private_formats_are_cast_and_the_task_queue_is_emptied_before_a_launch(monkeypatch):

@@ -103,10 +103,7 @@ def targets_and_options(given: Arguments, device: torch.device) -> tuple[Tensor,
     ignored, targets = given.get("ignore_index", -100), given.get("shift_labels")
     if targets is None:
         targets = functional.pad(given["labels"][..., 1:], (0, 1), value=ignored)
-    divisor = given.get("num_items_in_batch")
-    if isinstance(divisor, Tensor):
-        divisor = divisor.to(device, torch.float32).reshape(())
-    return targets.flatten().to(device), {"ignore_index": ignored, "divisor": divisor}
+    return targets.flatten().to(device), {"ignore_index": ignored, "divisor": given.get("num_items_in_batch")}
 
 
 class Outputs(dict[Any, Any]):

@@ -1,18 +1,17 @@
 """The gated MLP."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import backfuse
 
+from .._glu import Activation
 from . import lora
 from .swap import Arguments, Layer, Swap, Trial, plain_linear, supported, unobserved
 from .trial import linear, noise
-
-Activation = Literal["silu", "gelu_tanh"]
 
 ACTIVATIONS: dict[str, Activation] = {
     "SiLU": "silu",

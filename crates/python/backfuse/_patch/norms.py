@@ -1,12 +1,12 @@
 """Norm layers."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from torch import Tensor
 
 import backfuse
 
+from .._norms import Mode
 from .swap import Arguments, Layer, Swap, Trial, supported, swap_of, unobserved
 from .trial import noise, weights
 
@@ -24,7 +24,7 @@ def samples() -> list[Tensor]:
 class RmsNorm(Swap):
     kind = "norm"
     offset: float = 0.0
-    mode: Literal["llama", "gemma"] = "llama"
+    mode: Mode = "llama"
 
     def takes(self, norm: Layer, x: Tensor) -> bool:
         # Llama's norm returns the wider of the two dtypes, and the op returns x's.

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.import_utils import is_tracing
 
+from .._autocast import FLOATS
 from . import layout
 from .attention import Attention, attend_masked, cache_of, known_cache, replaceable
 from .layout import Layout
-from .swap import DEVICES, DTYPES, Arguments, Layer, Swap, Trial, swap_of
+from .swap import DEVICES, Arguments, Layer, Swap, Trial, swap_of
 from .trial import linear, noise
 
 
@@ -56,7 +57,7 @@ class Stack(Swap):
             and known_cache(cache_of(given))
             and self.obstacle(stack) is None
             and all(each.is_causal for each in attentions(stack))
-            and stack.norm.weight.dtype in DTYPES
+            and stack.norm.weight.dtype in FLOATS
             and next(stack.rotary_emb.parameters(), None) is None
         )
 

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+
+from .._autocast import FLOATS
 
 Arguments = dict[str, Any]
 # An `nn.Module`, whose attributes depend on the family.
 Layer = Any
 
 DEVICES = ("cpu", "cuda", "npu")
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Swap(ABC):
 def supported(*tensors: Tensor) -> bool:
     """Whether the ops take these. A subclass, such as a sharded or quantised tensor, has its own rules."""
     return all(
-        type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in DTYPES and tensor.device.type in DEVICES
+        type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in FLOATS and tensor.device.type in DEVICES
         for tensor in tensors
     )
 
