@@ -1,19 +1,12 @@
 //! `test-arm`: parity on NEON, cross-compiled and emulated unless this host is aarch64.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{fs, path::Path, process::Command};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::tools::{self, cargo, install_debian_packages, root};
 
 const TARGET: &str = "aarch64-unknown-linux-gnu";
-
-/// The oldest that the workspace supports, so that this also checks `rust-version`.
-const RUST: &str = env!("CARGO_PKG_RUST_VERSION");
 
 /// The linker, the C library that it only recommends, and the emulator.
 const DEBIAN_PACKAGES: [&str; 3] = ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-user"];
@@ -44,36 +37,14 @@ pub fn run() -> Result<()> {
 
 /// Has a cargo command build for aarch64 in `folder`, and run the result under qemu.
 fn emulate(cargo: &mut Command, folder: &Path) -> Result<()> {
-    let rustc = install_rust(folder)?;
+    tools::run(Command::new("rustup").current_dir(root()).args(["target", "add", TARGET]))?;
     install_debian_packages("aarch64 needs a linker and qemu", &DEBIAN_PACKAGES)?;
     cargo
         .args(["--target", TARGET, "--target-dir"])
         .arg(folder.join("build"))
-        .env("RUSTC", rustc)
         // The lints on this host never see the code for aarch64.
         .env("RUSTFLAGS", "--deny warnings")
         .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
         .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", EMULATOR);
     Ok(())
-}
-
-/// A `rustc` in `folder` that has the standard library for aarch64.
-fn install_rust(folder: &Path) -> Result<PathBuf> {
-    let prefix = folder.join(format!("rust-{RUST}"));
-    let rustc = prefix.join("bin/rustc");
-    if !(rustc.exists() && prefix.join("lib/rustlib").join(TARGET).exists()) {
-        Command::new("micromamba").arg("--version").output().with_context(|| {
-            format!("install `micromamba` on the PATH: it fetches Rust {RUST} for aarch64 from conda-forge")
-        })?;
-        tools::run(
-            Command::new("micromamba")
-                .args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"])
-                .arg("--root-prefix")
-                .arg(folder.join("downloads"))
-                .arg("--prefix")
-                .arg(&prefix)
-                .args([format!("rust={RUST}"), format!("rust-std-{TARGET}={RUST}")]),
-        )?;
-    }
-    Ok(rustc)
 }

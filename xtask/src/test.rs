@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// NVRTC is the oldest of CUDA 13, so that kernels use nothing newer.
-const TOOLS: [&str; 3] = ["ruff==0.17.8", "mypy==2.5.0", "nvidia-cuda-nvrtc==13.0.88"];
+const TOOLS: [&str; 3] = ["ruff==0.17.9", "mypy==2.5.0", "nvidia-cuda-nvrtc==13.0.88"];
 
 /// What the Python package and our layers are checked against. Apart from the tools, since PyTorch brings an NVRTC of its own.
 const MODELS: [&str; 5] =

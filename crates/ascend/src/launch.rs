@@ -51,7 +51,7 @@ enum Descriptor {
 
 /// The descriptors of one launch, which live as long as this does.
 #[derive(Default)]
-pub struct Descriptors(SmallVec<[Descriptor; 8]>);
+pub struct Descriptors(SmallVec<Descriptor, 8>);
 
 #[expect(missing_docs, reason = "each describes its argument")]
 impl Descriptors {

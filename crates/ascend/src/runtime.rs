@@ -9,7 +9,7 @@ use std::{
 
 use backfuse_core::{Error, Result};
 use once_cell::sync::OnceCell;
-use parking_lot::{RwLock, RwLockReadGuard};
+use parking_lot::{RecursiveRwLock, RecursiveRwLockReadGuard};
 
 use crate::{
     checked::{Outcome, call, take_message},
@@ -30,13 +30,13 @@ pub struct Runtime {
 static IS_OURS: AtomicBool = AtomicBool::new(false);
 
 /// Every use of CANN holds this for reading.
-static HAS_ENDED: RwLock<bool> = RwLock::new(false);
+static HAS_ENDED: RecursiveRwLock<bool> = RecursiveRwLock::new(false);
 
 /// Keeps the runtime from ending.
-pub type InUse = RwLockReadGuard<'static, bool>;
+pub type InUse = RecursiveRwLockReadGuard<'static, bool>;
 
 pub fn enter() -> Result<InUse> {
-    let has_ended = HAS_ENDED.read_recursive();
+    let has_ended = HAS_ENDED.read();
     if *has_ended { Err(Error::unavailable("ascend", "it has been shut down")) } else { Ok(has_ended) }
 }
 

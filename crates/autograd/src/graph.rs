@@ -87,7 +87,7 @@ pub struct Edge {
     pub output: usize,
 }
 
-pub type Inputs = SmallVec<[Option<Edge>; 2]>;
+pub type Inputs = SmallVec<Option<Edge>, 2>;
 
 pub struct Node {
     /// Larger than every input's, so descending ids are an order in which backward can run.
@@ -95,7 +95,7 @@ pub struct Node {
     pub op: &'static str,
     /// `None` for an input that needs no gradient.
     pub inputs: Inputs,
-    pub outputs: SmallVec<[Form; 1]>,
+    pub outputs: SmallVec<Form, 1>,
     pub kind: Kind,
 }
 
@@ -112,7 +112,7 @@ impl Node {
     pub fn new(
         op: &'static str,
         inputs: Inputs,
-        outputs: SmallVec<[Form; 1]>,
+        outputs: SmallVec<Form, 1>,
         kind: Kind,
     ) -> triomphe::Arc<Node> {
         triomphe::Arc::new(Node { id: CREATED.fetch_add(1, Relaxed), op, inputs, outputs, kind })

@@ -4,7 +4,6 @@ use std::fmt;
 
 use backfuse_elementwise::{full, randn};
 use backfuse_tensor::{Context, DType, Device, Element, Error, Result, Tensor};
-use smallvec::smallvec;
 
 use crate::{
     BackwardOptions, engine,
@@ -59,7 +58,7 @@ impl Var {
             ));
         }
         let node =
-            Node::new("leaf", Inputs::new(), smallvec![Form::of(&self.value)], Kind::Leaf(Box::default()));
+            Node::new("leaf", Inputs::new(), [Form::of(&self.value)].into(), Kind::Leaf(Box::default()));
         Ok(Var { edge: Some(Edge { node, output: 0 }), ..self })
     }
 

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use crate::{Error, Result};
 
 /// One number per axis.
-pub type Dims = SmallVec<[usize; 4]>;
+pub type Dims = SmallVec<usize, 4>;
 
 /// As `Dims::from_slice`, without its call to `memcpy`, which shows in the cost of a small op.
 #[inline(always)]
@@ -17,7 +17,11 @@ pub fn dims(values: &[usize]) -> Dims {
 fn dims_from(rank: usize, value: impl Fn(usize) -> usize) -> Dims {
     let padded = |axis| if axis < rank { value(axis) } else { 0 };
     match rank {
-        ..=4 => Dims::from_buf_and_len([padded(0), padded(1), padded(2), padded(3)], rank),
+        ..=4 => {
+            let mut dims = Dims::inline([padded(0), padded(1), padded(2), padded(3)]);
+            dims.truncate(rank);
+            dims
+        }
         _ => (0..rank).map(value).collect(),
     }
 }
@@ -112,7 +116,7 @@ impl Layout {
         if self.is_contiguous() {
             return false;
         }
-        let mut axes: SmallVec<[_; 4]> = self.axes().filter(|&(len, _)| len > 1).collect();
+        let mut axes: SmallVec<_, 4> = self.axes().filter(|&(len, _)| len > 1).collect();
         axes.sort_unstable_by_key(|&(_, stride)| stride);
         let mut span = 1;
         axes.into_iter().any(|(len, stride)| {
@@ -182,7 +186,7 @@ impl Layout {
                 format_args!("one that broadcasts to {shape:?}"),
             ));
         }
-        let mut strides = Dims::from_elem(0, shape.len() - self.shape.len());
+        let mut strides = smallvec::from_elem(0, shape.len() - self.shape.len());
         strides.extend(self.axes().map(|(len, stride)| if len == 1 { 0 } else { stride }));
         Ok(Layout { shape: shape.into(), strides, offset: self.offset })
     }
@@ -228,7 +232,7 @@ impl Layout {
 /// The shape that both shapes broadcast to, by NumPy's rule.
 pub fn broadcast_shapes(first: &[usize], second: &[usize]) -> Option<Dims> {
     let (long, short) = if first.len() >= second.len() { (first, second) } else { (second, first) };
-    let mut shape = Dims::from_slice(long);
+    let mut shape = Dims::from(long);
     for (len, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
         if *len == 1 {
             *len = other;

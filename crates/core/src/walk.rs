@@ -10,14 +10,14 @@ use crate::MAX_RANK;
 #[derive(Debug)]
 pub struct Walk<const N: usize> {
     /// Length and per-operand strides, innermost first. Never empty.
-    axes: SmallVec<[(usize, [usize; N]); 3]>,
+    axes: SmallVec<(usize, [usize; N]), 3>,
 }
 
 impl<const N: usize> Walk<N> {
     /// Visits `shape` in row-major order.
     #[inline]
     pub fn new(shape: &[usize], strides: [&[usize]; N]) -> Self {
-        let mut axes = SmallVec::<[(usize, [usize; N]); 3]>::new();
+        let mut axes = SmallVec::<(usize, [usize; N]), 3>::new();
         for (axis, &len) in shape.iter().enumerate().rev().filter(|&(_, &len)| len != 1) {
             let steps = strides.map(|strides| strides[axis]);
             match axes.last_mut() {

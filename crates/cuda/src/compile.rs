@@ -36,7 +36,7 @@ pub struct Source(pub &'static [(&'static str, &'static str)]);
 #[derive(Clone, Debug)]
 pub struct Program {
     source: &'static Source,
-    constants: SmallVec<[(&'static str, Constant); 26]>,
+    constants: SmallVec<(&'static str, Constant), 26>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

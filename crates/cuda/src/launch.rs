@@ -41,13 +41,13 @@ impl Grid {
 /// A value that can be passed to a kernel. Rust's `usize` is `i64` in device code, and `bool` is `int`.
 pub trait Arg {
     /// Appends the value's bytes, padded to whole words.
-    fn append(&self, words: &mut SmallVec<[u64; 64]>);
+    fn append(&self, words: &mut SmallVec<u64, 64>);
 }
 
 macro_rules! one_word {
     ($($type:ty),*) => {$(
         impl Arg for $type {
-            fn append(&self, words: &mut SmallVec<[u64; 64]>) {
+            fn append(&self, words: &mut SmallVec<u64, 64>) {
                 words.push(*self as u64);
             }
         }
@@ -57,21 +57,21 @@ macro_rules! one_word {
 one_word!(u64, i64, usize, bool);
 
 impl Arg for f32 {
-    fn append(&self, words: &mut SmallVec<[u64; 64]>) {
+    fn append(&self, words: &mut SmallVec<u64, 64>) {
         words.push(self.to_bits().into());
     }
 }
 
 /// A struct whose fields each start a new 8-byte word.
 impl<T: Arg, const N: usize> Arg for [T; N] {
-    fn append(&self, words: &mut SmallVec<[u64; 64]>) {
+    fn append(&self, words: &mut SmallVec<u64, 64>) {
         self.iter().for_each(|field| field.append(words));
     }
 }
 
 /// As for arrays.
 impl<A: Arg, B: Arg> Arg for (A, B) {
-    fn append(&self, words: &mut SmallVec<[u64; 64]>) {
+    fn append(&self, words: &mut SmallVec<u64, 64>) {
         self.0.append(words);
         self.1.append(words);
     }
@@ -82,7 +82,7 @@ impl<A: Arg, B: Arg> Arg for (A, B) {
 pub struct Divisor(pub usize);
 
 impl Arg for Divisor {
-    fn append(&self, words: &mut SmallVec<[u64; 64]>) {
+    fn append(&self, words: &mut SmallVec<u64, 64>) {
         let value = self.0.max(1) as u64;
         let shift = value.next_power_of_two().trailing_zeros();
         let multiplier = (((1 << shift) - value) << 32) / value + 1;
@@ -91,7 +91,7 @@ impl Arg for Divisor {
 }
 
 impl Arg for FaultSite {
-    fn append(&self, words: &mut SmallVec<[u64; 64]>) {
+    fn append(&self, words: &mut SmallVec<u64, 64>) {
         self.0.append(words);
     }
 }
@@ -173,7 +173,7 @@ impl Gpu {
 }
 
 /// Clusters of one block are not asked for, since the card then starts blocks several times more slowly.
-fn attributes(cluster: usize, early: bool) -> SmallVec<[sys::CUlaunchAttribute; 2]> {
+fn attributes(cluster: usize, early: bool) -> SmallVec<sys::CUlaunchAttribute, 2> {
     use sys::CUlaunchAttributeID::*;
     // SAFETY: an attribute is plain data, and all zeros is the one that is ignored.
     let [mut clusters, mut overlap]: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
@@ -227,13 +227,13 @@ impl Stream {
         tracing::Span::current().record("kernel", entry.to_str().unwrap_or_default());
         self.gpu().bind()?;
         let function = self.gpu().function(program, entry, grid.shared_memory)?;
-        let (mut words, mut starts) = (SmallVec::new(), SmallVec::<[usize; 24]>::new());
+        let (mut words, mut starts) = (SmallVec::new(), SmallVec::<usize, 24>::new());
         for arg in args {
             starts.push(words.len());
             arg.append(&mut words);
         }
         let first = words.as_mut_ptr();
-        let mut pointers: SmallVec<[*mut c_void; 24]> =
+        let mut pointers: SmallVec<*mut c_void, 24> =
             starts.iter().map(|&at| first.wrapping_add(at).cast()).collect();
         let mut attributes = attributes(grid.cluster, grid.early && self.gpu().specs().clusters);
         let config = configure(blocks, grid, self.raw(), &mut attributes);

@@ -24,10 +24,10 @@ impl TensorMap {
         gpu.bind()?;
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
         // The driver lists axes from the innermost. It wants an aligned stride even for an axis of length 1.
-        let lens = SmallVec::<[u64; 5]>::from_iter(shape.iter().rev().map(|&len| len as u64));
+        let lens = SmallVec::<u64, 5>::from_iter(shape.iter().rev().map(|&len| len as u64));
         let byte_stride = |(&len, &stride): (&usize, &usize)| if len == 1 { 16 } else { 2 * stride as u64 };
         let byte_strides =
-            SmallVec::<[u64; 5]>::from_iter(shape.iter().zip(strides).rev().skip(1).map(byte_stride));
+            SmallVec::<u64, 5>::from_iter(shape.iter().zip(strides).rev().skip(1).map(byte_stride));
         // SAFETY: the arrays have at least the lengths that the axes need. The memory is only described, not touched.
         unsafe {
             sys::cuTensorMapEncodeTiled(
@@ -53,7 +53,7 @@ impl TensorMap {
 
 /// A `__grid_constant__` parameter of 128 bytes, aligned to 64.
 impl Arg for TensorMap {
-    fn append(&self, words: &mut SmallVec<[u64; 64]>) {
-        words.extend_from_slice(&self.0.opaque);
+    fn append(&self, words: &mut SmallVec<u64, 64>) {
+        words.extend(&self.0.opaque);
     }
 }

@@ -25,7 +25,7 @@ impl Tensor {
         let add_reader = |readers| (readers >= 0).then_some(readers + 1);
         self.storage
             .borrows
-            .fetch_update(Ordering::Acquire, Ordering::Relaxed, add_reader)
+            .try_update(Ordering::Acquire, Ordering::Relaxed, add_reader)
             .map_err(|_| Error::InUse)?;
         Ok(Reader(self))
     }

@@ -82,7 +82,7 @@ fn describe(
     returns: Returns,
 ) -> Result<Call> {
     check.float("logits", logits)?;
-    let mut token_shape = Dims::from_slice(logits.shape());
+    let mut token_shape = Dims::from(logits.shape());
     let classes = token_shape.remove(class_axis);
     check.require(classes > 0, "logits", logits, "at least one class")?;
     let labels = if target.dtype().is_float() {

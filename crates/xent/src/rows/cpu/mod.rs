@@ -227,7 +227,7 @@ impl Kernel for Task<'_> {
             }
         };
         let rooms = std::mem::take(&mut self.scratch).chunks_exact_mut(parallel::scratch_len(&lens));
-        let mut rows: SmallVec<[_; MOST_TOGETHER]> = rooms.map(start).collect();
+        let mut rows: SmallVec<_, MOST_TOGETHER> = rooms.map(start).collect();
         for first in (0..self.outcomes.len()).step_by(rows.len()) {
             let indices = first..self.outcomes.len();
             for (row, index) in rows.iter_mut().zip(indices.clone()) {
