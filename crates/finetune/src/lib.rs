@@ -1,18 +1,8 @@
-//! The parts of the `backfuse` program: a Llama-style model, its files, and a training step.
+//! The parts of the `backfuse` program: a decoder and its files, the data, and training.
 
-mod checkpoint;
-mod config;
-mod lora;
-mod model;
+pub mod data;
+pub mod model;
 mod source;
-mod text;
-mod train;
-mod weights;
+pub mod train;
 
-pub use config::Config;
-pub use lora::Lora;
-pub use model::Llama;
 pub use source::Source;
-pub use text::{Batch, Corpus, SAMPLE, read_text};
-pub use train::{StepReport, Trainer, evaluate};
-pub use weights::Weights;

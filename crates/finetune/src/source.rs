@@ -66,7 +66,7 @@ impl Source {
 
     /// A JSON file's content.
     pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
-        serde_json::from_str(&crate::read_text(&self.get(file)?)?)
+        serde_json::from_str(&crate::data::read_text(&self.get(file)?)?)
             .with_context(|| format!("reading {file} of {self}"))
     }
 

@@ -5,7 +5,10 @@ use backfuse::{
     AdamW, AdamWOptions, BackwardOptions, Context, DType, Tensor, Var, no_grad, ops::elementwise,
 };
 
-use crate::{Batch, Corpus, Llama};
+use crate::{
+    data::{Batch, Corpus},
+    model::Model,
+};
 
 /// Gradients are clipped to this norm, as transformers' Trainer does by default.
 const LARGEST_GRAD_NORM: f32 = 1.0;
@@ -19,7 +22,7 @@ const EVALUATED_AT_ONCE: usize = 2048;
 /// AdamW over a model's adapter, or over all its weights if it has none. Gradients are summed in f32.
 pub struct Trainer {
     /// The model.
-    pub model: Llama,
+    pub model: Model,
     parameters: Vec<Var>,
     optimiser: AdamW,
     loss_scale: f32,
@@ -36,7 +39,7 @@ pub struct StepReport {
 
 impl Trainer {
     /// Unfreezes what is to be trained.
-    pub fn new(mut model: Llama, lr: f32) -> Result<Trainer> {
+    pub fn new(mut model: Model, lr: f32) -> Result<Trainer> {
         let parameters =
             model.lora.as_mut().map_or(&mut model.weights, |lora| &mut lora.weights).unfreeze()?;
         for parameter in &parameters {
@@ -87,11 +90,11 @@ impl Trainer {
 
 /// The mean loss over the corpus's predicted tokens, and their number. `progress` is told how many windows
 /// each pass took.
-pub fn evaluate(model: &Llama, corpus: &Corpus, mut progress: impl FnMut(usize)) -> Result<(f64, usize)> {
+pub fn evaluate(model: &Model, corpus: &Corpus, mut progress: impl FnMut(usize)) -> Result<(f64, usize)> {
     let per_batch = (EVALUATED_AT_ONCE / corpus.batch(0..0).shape[1]).max(1);
     let (mut total, mut tokens) = (0.0, 0);
-    for first in (0..corpus.windows()).step_by(per_batch) {
-        let batch = corpus.batch(first..corpus.windows().min(first + per_batch));
+    for first in (0..corpus.rows()).step_by(per_batch) {
+        let batch = corpus.batch(first..corpus.rows().min(first + per_batch));
         total += f64::from(no_grad(|| model.loss(&batch))?.item()?) * batch.tokens() as f64;
         tokens += batch.tokens();
         progress(batch.shape[0]);

@@ -78,7 +78,7 @@ pub(crate) fn reduce(
     if input.numel() == 0 {
         return fill(ctx, &out, 0.0 * factor).map(|()| out);
     }
-    let mut lens = Dims::from_slice(input.shape());
+    let mut lens = Dims::from(input.shape());
     let is_kept =
         |axis: usize| (axis + shape.len()).checked_sub(input.rank()).is_some_and(|axis| shape[axis] > 1);
     let mut partial = contiguous(ctx, input)?;

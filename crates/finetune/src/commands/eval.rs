@@ -2,9 +2,9 @@ use std::{num::NonZeroUsize, path::PathBuf};
 
 use anyhow::{Result, ensure};
 use backfuse::{DType, Device};
-use backfuse_finetune::{Lora, Source, evaluate};
+use backfuse_finetune::{Source, model::Lora, train::evaluate};
 
-use super::{Setup, progress_bar, read_data};
+use super::{Setup, data::Format, progress_bar};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -14,6 +14,8 @@ pub struct Options {
     /// A UTF-8 text file
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
+    #[command(flatten)]
+    format: Format,
     /// A LoRA adapter in peft's format
     #[arg(long, value_name = "DIR")]
     adapter: Option<String>,
@@ -32,13 +34,14 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    let (text, adapter) =
-        (read_data(&options.data)?, options.adapter.as_deref().map(Source::new).transpose()?);
-    let Setup { device, mut model, corpus, .. } =
-        Setup::new(&options.model, &text, (options.seq_len, 1024), options.dtype, options.device)?;
+    let adapter = options.adapter.as_deref().map(Source::new).transpose()?;
+    let setup @ Setup { device, .. } = Setup::new(&options.model, options.device)?;
+    let corpus =
+        options.format.read(&setup.source, Some(&options.data), setup.window(options.seq_len, 1024)?)?;
+    let mut model = setup.load(options.dtype)?;
     model.lora =
         adapter.map(|adapter| Lora::load(&adapter, &model.config, options.dtype, device)).transpose()?;
-    let bar = progress_bar(corpus.windows());
+    let bar = progress_bar(corpus.rows());
     let (loss, tokens) = evaluate(&model, &corpus, |windows| bar.inc(windows as u64))?;
     drop(bar);
     ensure!(

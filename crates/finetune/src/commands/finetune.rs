@@ -8,10 +8,13 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use backfuse::{DType, Device};
-use backfuse_finetune::{Llama, Lora, SAMPLE, Trainer};
+use backfuse_finetune::{
+    model::{Lora, Model},
+    train::Trainer,
+};
 use serde_json::json;
 
-use super::{Setup, progress_bar, read_data};
+use super::{Setup, data::Format, progress_bar};
 
 /// One pass over a short text would be too few steps to learn from.
 const FEWEST_DEFAULT_STEPS: usize = 20;
@@ -24,6 +27,8 @@ pub struct Options {
     /// A UTF-8 text file [default: a short built-in sample]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
     /// A new or empty folder for the result and log.jsonl [default: the first free runs/N]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -66,10 +71,10 @@ pub fn run(options: &Options) -> Result<()> {
     let lr = options.lr.unwrap_or(if options.full { 2e-5 } else { 5e-4 });
     ensure!((lr as f32).is_finite() && lr >= 0.0, "--lr is {lr}, expected a finite number of at least 0");
     options.out.as_deref().map_or(Ok(()), require_unused)?;
-    let text = options.data.as_deref().map_or(Ok(SAMPLE.trim_end().to_owned()), read_data)?;
-    let Setup { source, device, mut model, corpus } =
-        Setup::new(&options.model, &text, (options.seq_len, 128), options.dtype, options.device)?;
-    drop(text);
+    let setup = Setup::new(&options.model, options.device)?;
+    let corpus =
+        options.format.read(&setup.source, options.data.as_deref(), setup.window(options.seq_len, 128)?)?;
+    let (mut model, Setup { source, device, .. }) = (setup.load(options.dtype)?, setup);
     if options.deterministic {
         device.set_deterministic(true)?;
     }
@@ -81,11 +86,11 @@ pub fn run(options: &Options) -> Result<()> {
     let (out, mut log) = start_run(options.out.as_deref())?;
     if options.full {
         // Now, so that a failed download cannot cost a finished run.
-        Llama::save_description(&source, options.dtype, &out)?;
+        Model::save_description(&source, options.dtype, &out)?;
     }
     let steps = options
         .steps
-        .map_or(corpus.windows().div_ceil(options.batch.get()).max(FEWEST_DEFAULT_STEPS), usize::from);
+        .map_or(corpus.rows().div_ceil(options.batch.get()).max(FEWEST_DEFAULT_STEPS), usize::from);
     eprintln!(
         "Training {source} for {steps} steps in {} on {device} ({})",
         options.dtype,

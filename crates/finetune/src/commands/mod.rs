@@ -1,13 +1,17 @@
 //! The subcommands, and what they share.
 
+mod data;
 pub mod eval;
 pub mod finetune;
 
-use std::{num::NonZeroUsize, path::Path};
+use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
 use backfuse::{DType, Device};
-use backfuse_finetune::{Config, Corpus, Llama, Source, read_text};
+use backfuse_finetune::{
+    Source,
+    model::{Config, Model},
+};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub fn devices() -> Result<()> {
@@ -24,43 +28,33 @@ pub fn devices() -> Result<()> {
     Ok(())
 }
 
-/// A model with the data for it.
+/// A model whose weights have yet to be read, so that the quick checks come before the slow load.
 struct Setup {
     source: Source,
     device: Device,
-    model: Llama,
-    corpus: Corpus,
+    config: Config,
 }
 
 impl Setup {
-    /// Does the quick checks before the slow load. `seq_len` is what the user asked for, and the default.
-    fn new(
-        model: &str,
-        text: &str,
-        seq_len: (Option<NonZeroUsize>, usize),
-        dtype: DType,
-        device: Option<Device>,
-    ) -> Result<Setup> {
+    fn new(model: &str, device: Option<Device>) -> Result<Setup> {
         let device = device.map_or_else(Device::auto, |device| device.describe().map(|_| device))?;
         let source = Source::new(model)?;
         let config = Config::parse(&source.json("config.json")?)
             .with_context(|| format!("reading config.json of {source}"))?;
-        let window = seq_len.0.map_or(seq_len.1.min(config.longest_sequence), usize::from);
-        ensure!(
-            window <= config.longest_sequence,
-            "--seq-len is {window}, but {source} reads at most {} tokens",
-            config.longest_sequence
-        );
-        let corpus = Corpus::tokenize(&source, text, window)?;
-        Ok(Setup { model: Llama::load(&source, config, dtype, device)?, source, device, corpus })
+        Ok(Setup { source, device, config })
     }
-}
 
-fn read_data(path: &Path) -> Result<String> {
-    // Training on its braces and quotes would look like success.
-    let is_records = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("jsonl"));
-    ensure!(!is_records, "{} is JSON Lines, and only plain text is implemented", path.display());
-    read_text(path)
+    /// The tokens that the model reads at once.
+    fn window(&self, seq_len: Option<NonZeroUsize>, default: usize) -> Result<usize> {
+        let (Setup { source, .. }, most) = (self, self.config.longest_sequence);
+        let window = seq_len.map_or(default.min(most), usize::from);
+        ensure!(window <= most, "--seq-len is {window}, but {source} reads at most {most} tokens");
+        Ok(window)
+    }
+
+    fn load(&self, dtype: DType) -> Result<Model> {
+        Model::load(&self.source, self.config.clone(), dtype, self.device)
+    }
 }
 
 /// Drawn only on a terminal.

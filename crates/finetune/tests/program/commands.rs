@@ -1,7 +1,7 @@
 use std::fs;
 
 use backfuse::{DType, Device};
-use backfuse_finetune::{SAMPLE, Weights};
+use backfuse_finetune::{data::SAMPLE, model::Weights};
 use serde_json::json;
 
 use crate::{backfuse, eval, logged_losses, tiny};

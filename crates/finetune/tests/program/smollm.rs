@@ -1,7 +1,12 @@
 //! Against transformers' figures for the real model, which these tests download.
 
 use backfuse::DType;
-use backfuse_finetune::{Config, Corpus, Llama, Source, Trainer};
+use backfuse_finetune::{
+    Source,
+    data::Corpus,
+    model::{Config, Model},
+    train::Trainer,
+};
 
 use crate::{backfuse, eval, logged_losses};
 
@@ -15,7 +20,7 @@ fn loss_and_gradient_norm_match_transformers() {
     assert_eq!(batch.tokens(), 14);
     for device in backfuse_tests::devices().unwrap() {
         let config = Config::parse(&source.json("config.json").unwrap()).unwrap();
-        let report = Trainer::new(Llama::load(&source, config, DType::F32, device).unwrap(), 0.0)
+        let report = Trainer::new(Model::load(&source, config, DType::F32, device).unwrap(), 0.0)
             .unwrap()
             .step(&batch)
             .unwrap();
@@ -31,7 +36,7 @@ fn the_first_command_lowers_the_loss_and_leaves_an_adapter() {
     let losses = logged_losses(&folder.path().join("runs/1"));
     assert!(losses[losses.len() - 1] < losses[0] - 0.5, "{losses:?}");
 
-    std::fs::write(folder.path().join("text.txt"), &backfuse_finetune::SAMPLE[..1000]).unwrap();
+    std::fs::write(folder.path().join("text.txt"), &backfuse_finetune::data::SAMPLE[..1000]).unwrap();
     let loss = |more: &str| {
         eval(folder.path(), &format!("--model {MODEL} --data text.txt --seq-len 128{more}"))["loss"]
             .as_f64()

@@ -3,7 +3,10 @@
 use std::{fs, path::Path};
 
 use backfuse::{DType, Device, Var};
-use backfuse_finetune::{Config, Llama, SAMPLE, Weights};
+use backfuse_finetune::{
+    data::SAMPLE,
+    model::{Config, Model, Weights},
+};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
@@ -15,7 +18,7 @@ pub fn config() -> Value {
 }
 
 /// The same weights on every device.
-pub fn model(dtype: DType, device: Device) -> Llama {
+pub fn model(dtype: DType, device: Device) -> Model {
     let config = Config::parse(&config()).unwrap();
     let make = |(seed, (name, shape)): (u64, (String, Vec<usize>))| {
         let on_cpu = if shape.len() == 1 {
@@ -25,7 +28,7 @@ pub fn model(dtype: DType, device: Device) -> Llama {
         };
         (name, on_cpu.unwrap().value().to_device(device).unwrap().into())
     };
-    Llama { weights: Weights((0..).zip(config.weights()).map(make).collect()), config, lora: None }
+    Model { weights: Weights((0..).zip(config.weights()).map(make).collect()), config, lora: None }
 }
 
 /// A folder with the checkpoint in `model` and the sample in `text.txt`.

@@ -1,5 +1,8 @@
 use backfuse::{DType, Device};
-use backfuse_finetune::{Corpus, SAMPLE, Trainer};
+use backfuse_finetune::{
+    data::{Corpus, SAMPLE},
+    train::Trainer,
+};
 
 use crate::tiny;
 

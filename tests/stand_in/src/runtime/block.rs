@@ -69,7 +69,7 @@ impl Block {
     }
 
     pub fn claim(self: &Arc<Self>) -> Result<Claim> {
-        let claimed = self.claims.fetch_update(SeqCst, SeqCst, |claims| claims.checked_add(1));
+        let claimed = self.claims.try_update(SeqCst, SeqCst, |claims| claims.checked_add(1));
         rule!(claimed.is_ok(), "the block at {:#x} has been freed", self.address);
         Ok(Claim(self.clone()))
     }

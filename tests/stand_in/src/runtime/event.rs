@@ -45,7 +45,7 @@ pub extern "C" fn aclrtCreateEventWithFlag(handle: Option<&mut Handle>, flags: u
         let (handle, device, is_sync) = (output(handle)?, current_device()?, flags & SYNC != 0);
         rule!(flags != 0 && flags & !(SYNC | STREAM_PROGRESS | TIME_LINE) == 0, "bad flags {flags:#x}");
         let one_more = |count| (count < MAX_SYNC_EVENTS).then_some(count + 1);
-        if is_sync && SYNC_EVENTS[device].fetch_update(Relaxed, Relaxed, one_more).is_err() {
+        if is_sync && SYNC_EVENTS[device].try_update(Relaxed, Relaxed, one_more).is_err() {
             return Err(Error::new(NO_EVENTS_LEFT, format!("device {device} has {MAX_SYNC_EVENTS} events")));
         }
         *handle = EVENTS.insert(Event { device, is_sync, record: None, waits: Vec::new() });

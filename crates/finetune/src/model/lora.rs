@@ -7,7 +7,8 @@ use backfuse::{DType, Device, Var};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Config, Source, Weights, config::require_defaults};
+use super::{Config, Weights, config::require_defaults};
+use crate::Source;
 
 const SETTINGS: &str = "adapter_config.json";
 const TENSORS: &str = "adapter_model.safetensors";

@@ -39,6 +39,9 @@ pub struct Batch {
     pub inputs: Vec<i32>,
     /// The token after each input, or -100 past the end of the text.
     pub targets: Vec<i32>,
+    /// The lengths of packed sequences, which lie end to end from the first token on, across the rows. Padding
+    /// follows the last. `None` if each row is one sequence.
+    pub lengths: Option<Vec<usize>>,
 }
 
 impl Batch {
@@ -69,13 +72,14 @@ impl Corpus {
     }
 
     /// The number of windows.
-    pub fn windows(&self) -> usize {
+    pub fn rows(&self) -> usize {
         (self.ids.len() - 1).div_ceil(self.window)
     }
 
     /// The windows with these numbers.
     pub fn batch(&self, windows: impl Iterator<Item = usize>) -> Batch {
-        let mut batch = Batch { shape: [0, self.window], inputs: Vec::new(), targets: Vec::new() };
+        let mut batch =
+            Batch { shape: [0, self.window], inputs: Vec::new(), targets: Vec::new(), lengths: None };
         for start in windows.map(|window| window * self.window) {
             batch.shape[0] += 1;
             batch.inputs.extend((start..start + self.window).map(|at| self.ids.get(at).unwrap_or(&0)));
@@ -86,16 +90,20 @@ impl Corpus {
         batch
     }
 
-    /// Batches of `size` windows, or of all if there are fewer, pass after pass without end. With a
-    /// seed, each pass is shuffled.
-    pub fn batches(&self, size: usize, seed: Option<u64>) -> impl Iterator<Item = Batch> {
+    /// The numbers of the rows, pass after pass without end. With a seed, each pass is shuffled.
+    pub fn order(&self, seed: Option<u64>) -> impl Iterator<Item = usize> {
         let mut random = seed.map(Pcg64Mcg::seed_from_u64);
         let pass = move || {
-            let mut order: Vec<_> = (0..self.windows()).collect();
+            let mut order: Vec<_> = (0..self.rows()).collect();
             random.iter_mut().for_each(|random| order.shuffle(random));
             order
         };
-        let mut windows = std::iter::repeat_with(pass).flatten();
-        std::iter::repeat_with(move || self.batch(windows.by_ref().take(size.min(self.windows()))))
+        std::iter::repeat_with(pass).flatten()
+    }
+
+    /// Batches of `size` rows, or of all if there are fewer, in [`Corpus::order`].
+    pub fn batches(&self, size: usize, seed: Option<u64>) -> impl Iterator<Item = Batch> {
+        let mut rows = self.order(seed);
+        std::iter::repeat_with(move || self.batch(rows.by_ref().take(size.min(self.rows()))))
     }
 }

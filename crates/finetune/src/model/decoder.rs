@@ -6,13 +6,14 @@ use backfuse::{
     linear_cross_entropy, rms_norm, rope, sdpa, swiglu,
 };
 
-use crate::{Batch, Config, Lora, Weights};
+use super::{Config, Lora, Weights};
+use crate::data::Batch;
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(crate) const HEAD: &str = "lm_head.weight";
 
 /// A Llama-style language model.
-pub struct Llama {
+pub struct Model {
     /// Its sizes.
     pub config: Config,
     /// Under transformers' names.
@@ -21,7 +22,7 @@ pub struct Llama {
     pub lora: Option<Lora>,
 }
 
-impl Llama {
+impl Model {
     /// The mean cross entropy of the batch's targets, in f32.
     pub fn loss(&self, batch: &Batch) -> Result<Var> {
         let table = self.weights.get(EMBEDDING)?;

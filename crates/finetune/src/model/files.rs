@@ -6,14 +6,15 @@ use anyhow::{Context, Result, ensure};
 use backfuse::{DType, Device};
 use serde_json::Value;
 
-use crate::{
-    Config, Llama, Source, Weights,
-    model::{EMBEDDING, HEAD},
+use super::{
+    Config, Model, Weights,
+    decoder::{EMBEDDING, HEAD},
 };
+use crate::Source;
 
-impl Llama {
+impl Model {
     /// A frozen model from a transformers checkpoint, whose configuration is `config`.
-    pub fn load(source: &Source, config: Config, dtype: DType, device: Device) -> Result<Llama> {
+    pub fn load(source: &Source, config: Config, dtype: DType, device: Device) -> Result<Model> {
         let mut weights = Weights::of_model(source, dtype, device)?;
         // Older checkpoints store RoPE's frequencies, and some a tied head.
         weights.0.retain(|name, _| !name.ends_with("rotary_emb.inv_freq"));
@@ -25,7 +26,7 @@ impl Llama {
             );
         }
         weights.check(config.weights()).with_context(|| format!("loading {source}"))?;
-        Ok(Llama { config, weights, lora: None })
+        Ok(Model { config, weights, lora: None })
     }
 
     /// Writes what a transformers checkpoint has beside its weights, taking it from `source`.
