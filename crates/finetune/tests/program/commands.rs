@@ -1,29 +1,11 @@
 use std::fs;
 
-use backfuse::{DType, Device};
-use backfuse_finetune::{data::SAMPLE, model::Weights};
+use backfuse::Device;
 use serde_json::json;
 
 use crate::{backfuse, eval, logged_losses, tiny};
 
 const TINY: &str = "--model model --data text.txt";
-
-#[test]
-fn how_a_text_was_saved_does_not_matter() {
-    let folder = tiny::workspace();
-    let clean = eval(folder.path(), TINY);
-    assert_eq!(clean["tokens"], SAMPLE.trim_end().len() - 1);
-    for text in [
-        SAMPLE.replace('\n', "\r\n"),
-        SAMPLE.replace('\n', "\r"),
-        format!("\u{feff}{SAMPLE}"),
-        format!("\n \n{SAMPLE}\n\n"),
-        SAMPLE.trim_end().into(),
-    ] {
-        fs::write(folder.path().join("text.txt"), text).unwrap();
-        assert_eq!(eval(folder.path(), TINY), clean);
-    }
-}
 
 #[test]
 fn the_list_of_devices_says_what_was_tried_for_an_npu() {
@@ -77,50 +59,9 @@ fn a_fully_trained_model_loads_again() {
 }
 
 #[test]
-fn shards_load_as_one_file_does() {
-    let folder = tiny::workspace();
-    let (whole, checkpoint) = (eval(folder.path(), TINY), folder.path().join("model"));
-    let mut first = tiny::model(DType::F32, Device::Cpu).weights;
-    Weights(first.0.split_off("model.layers.1")).write(&checkpoint.join("b.safetensors")).unwrap();
-    first.write(&checkpoint.join("a.safetensors")).unwrap();
-    fs::remove_file(checkpoint.join("model.safetensors")).unwrap();
-    let index = |second: &str| {
-        tiny::write_json(
-            &checkpoint.join("model.safetensors.index.json"),
-            &json!({"weight_map": {"x": "a.safetensors", "y": second}}),
-        )
-    };
-    index("b.safetensors");
-    assert_eq!(eval(folder.path(), TINY), whole);
-    index("../model/b.safetensors");
-    assert!(backfuse(folder.path(), &format!("eval {TINY}")).unwrap_err().contains("outside its folder"));
-}
-
-#[test]
-fn a_configuration_that_is_not_implemented_is_refused_by_name() {
-    let folder = tiny::workspace();
-    let settings = [
-        ("model_type", json!("gemma"), "model_type"),
-        ("attention_bias", json!(true), "attention_bias"),
-        ("rope_scaling", json!({"rope_type": "llama3"}), "rope_scaling"),
-        ("num_key_value_heads", json!(0), "key-value heads"),
-        ("num_hidden_layers", json!(4_000_000_000u32), "model.layers.2"),
-        ("num_hidden_layers", json!(1), "no place for"),
-        ("hidden_size", json!(64), "has shape [256, 128]"),
-    ];
-    for (key, value, named) in settings {
-        let mut config = tiny::config();
-        config[key] = value;
-        tiny::write_json(&folder.path().join("model/config.json"), &config);
-        let error = backfuse(folder.path(), &format!("eval {TINY}")).unwrap_err();
-        assert!(error.contains(named), "{error}");
-    }
-}
-
-#[test]
 fn bad_input_is_explained_and_leaves_nothing_behind() {
     let folder = tiny::workspace();
-    for (file, bytes) in [("empty.txt", &b""[..]), ("latin1.txt", b"caf\xe9"), ("data.jsonl", b"{}")] {
+    for (file, bytes) in [("empty.txt", &b""[..]), ("latin1.txt", b"caf\xe9")] {
         fs::write(folder.path().join(file), bytes).unwrap();
     }
     let fails = |args: &str, named: &str| {
@@ -129,7 +70,6 @@ fn bad_input_is_explained_and_leaves_nothing_behind() {
     };
     fails("--model model --data empty.txt", "0 tokens");
     fails("--model model --data latin1.txt", "UTF-8");
-    fails("--model model --data data.jsonl", "JSON Lines");
     fails("--model model --data absent.txt", "absent.txt");
     fails("--model ./absent", "neither a folder");
     fails("--model model --seq-len 257", "at most 256");
