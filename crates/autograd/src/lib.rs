@@ -2,6 +2,7 @@
 
 mod adamw;
 mod engine;
+mod flat_adamw;
 mod graph;
 mod leaf;
 mod mode;
@@ -11,6 +12,7 @@ mod var;
 
 pub use adamw::AdamW;
 pub use engine::BackwardOptions;
+pub use flat_adamw::FlatAdamW;
 pub use graph::{Gradient, live_nodes};
 pub use mode::{enable_grad, no_grad};
 pub use ops::*;

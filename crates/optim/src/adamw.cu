@@ -2,7 +2,7 @@
 
 struct Arrays {
     T* weights;
-    const G* grad;
+    G* grad;
     float *mean, *square, *master;
 };
 
@@ -14,6 +14,8 @@ struct Beta {
 };
 
 struct Factors { float grad, decay, step, root, eps; };
+
+DEVICE bool is_finite(float value) { return fabsf(value) <= 3.402823466e38f; }
 
 template <int N> DEVICE void update(Arrays arrays, i64 at, Beta beta1, Beta beta2, Factors factors) {
     const Floats<N> grads = load<N>(arrays.grad + at);
@@ -37,11 +39,26 @@ template <int N> DEVICE void update(Arrays arrays, i64 at, Beta beta1, Beta beta
 }
 
 KERNEL(THREADS) adamw(Arrays arrays, i64 count, Scalar lr, Scalar grad_scale, Scalar step, Beta beta1, Beta beta2,
-                      float eps, float weight_decay, FaultSite fault) {
-    if (fault.raised()) return;
+                      float eps, float weight_decay, int zero_grad, FaultSite fault) {
     const Factors factors = {grad_scale.get(), 1.f - lr.get() * weight_decay, lr.get() / beta1.correction(step.get()),
                              1.f / sqrtf(beta2.correction(step.get())), eps};
+    const bool is_taken = !fault.raised() && is_finite(factors.grad);
     const i64 first = thread_index() * PACK;
-    if (first + PACK <= count) update<PACK>(arrays, first, beta1, beta2, factors);
-    else for (i64 at = first; at < count; at++) update<1>(arrays, at, beta1, beta2, factors);
+    if (first + PACK <= count) {
+        if (is_taken) update<PACK>(arrays, first, beta1, beta2, factors);
+        if (zero_grad) store(arrays.grad + first, splat<PACK>(0.f));
+    } else {
+        for (i64 at = first; at < count; at++) {
+            if (is_taken) update<1>(arrays, at, beta1, beta2, factors);
+            if (zero_grad) store(arrays.grad + at, splat<1>(0.f));
+        }
+    }
+}
+
+// One thread. `out` takes the norm, the gradient's factor, and 1 if the step is to be taken.
+KERNEL(THREADS) clip(float* out, const float* squares, Scalar grad_scale, float largest, float eps) {
+    const float norm = sqrtf(*squares) * grad_scale.get();
+    out[0] = norm;
+    out[1] = is_finite(norm) ? grad_scale.get() * fminf(largest / (norm + eps), 1.f) : norm;
+    out[2] = is_finite(norm) ? 1.f : 0.f;
 }

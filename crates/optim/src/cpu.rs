@@ -7,7 +7,17 @@ use backfuse_tensor::{Result, Tensor};
 
 use crate::{Options, State};
 
-pub fn adamw(weights: &Tensor, grad: &Tensor, state: &State, step: f32, options: &Options) -> Result<()> {
+pub fn adamw(
+    weights: &Tensor,
+    grad: &Tensor,
+    state: &State,
+    step: f32,
+    options: &Options,
+    zero_grad: bool,
+) -> Result<()> {
+    if !options.grad_scale.get()?.is_finite() {
+        return if zero_grad { grad.write().map(|mut grad| grad.bytes().fill(0)) } else { Ok(()) };
+    }
     let (lr, corrections) = (options.lr.get()?, options.betas.map(|beta| 1.0 - beta.powf(step.into())));
     let factors = Factors {
         grad: options.grad_scale.get()?,
@@ -19,16 +29,26 @@ pub fn adamw(weights: &Tensor, grad: &Tensor, state: &State, step: f32, options:
         eps: options.eps,
     };
     let workers = parallel::workers(4 * weights.numel());
-    let (grad, mut weights, mut mean, mut square) =
-        (grad.read()?, weights.write()?, state.mean.write()?, state.mean_square.write()?);
+    let (mut weights, mut mean, mut square) =
+        (weights.write()?, state.mean.write()?, state.mean_square.write()?);
+    let (kept, mut zeroed) = if zero_grad { (None, Some(grad.write()?)) } else { (Some(grad.read()?), None) };
+    let zeroed = parallel::if_wanted(zeroed.as_mut().map(|grad| grad.floats().chunks(TASK_ELEMENTS)));
     let mut master = state.master.as_ref().map(Tensor::write).transpose()?;
     let moments = mean.elements().chunks_mut(TASK_ELEMENTS).zip(square.elements().chunks_mut(TASK_ELEMENTS));
     let masters =
         parallel::if_wanted(master.as_mut().map(|master| master.elements().chunks_mut(TASK_ELEMENTS)));
-    let tasks = weights.floats().chunks(TASK_ELEMENTS).enumerate().zip(moments).zip(masters);
-    parallel::for_each(workers, tasks, |(((task, weights), (mean, square)), master)| {
-        let grad = grad.floats().skip(task * TASK_ELEMENTS);
-        simd::run(Stores::Cached, Task { factors, weights, grad, mean, square, master });
+    let tasks = weights.floats().chunks(TASK_ELEMENTS).enumerate().zip(moments).zip(masters.zip(zeroed));
+    parallel::for_each(workers, tasks, |(((task, weights), (mean, square)), (master, zeroed))| {
+        let update = |grad: Floats<'_>| {
+            simd::run(Stores::Cached, Task { factors, weights, grad, mean, square, master });
+        };
+        if let Some(mut grad) = zeroed {
+            update(grad.read());
+            // While the task's part is in the cache.
+            grad.bytes_mut().fill(0);
+        } else if let Some(grad) = &kept {
+            update(grad.floats().skip(task * TASK_ELEMENTS));
+        }
     });
     Ok(())
 }
@@ -44,16 +64,16 @@ struct Factors {
     eps: f32,
 }
 
-struct Task<'a> {
+struct Task<'a, 'g> {
     factors: Factors,
     weights: FloatsMut<'a>,
-    grad: Floats<'a>,
+    grad: Floats<'g>,
     mean: &'a mut [f32],
     square: &'a mut [f32],
     master: Option<&'a mut [f32]>,
 }
 
-impl Kernel for Task<'_> {
+impl Kernel for Task<'_, '_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, vectors: Vectors<S>) {
         let (factors, dtype) = (self.factors, self.weights.read().dtype());

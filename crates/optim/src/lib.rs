@@ -1,15 +1,17 @@
 //! The AdamW update, in one pass, with f32 state and f32 master weights for 16-bit parameters.
 
 mod ascend;
+mod clip;
 mod cpu;
 mod cuda;
 pub mod reference;
 
+pub use clip::{Clipping, clip};
 #[doc(hidden)]
 pub use cuda::programs as cuda_programs;
 
 use backfuse_aclnn::Queue;
-use backfuse_elementwise::{cast, copy, full};
+use backfuse_elementwise::{cast, copy, fill, full};
 use backfuse_tensor::{Backend, Context, DType, Result, Scalar, Tensor};
 
 /// The options of AdamW. The defaults are PyTorch's.
@@ -23,7 +25,8 @@ pub struct Options {
     pub eps: f32,
     /// Each step shrinks the weights by `lr` times this.
     pub weight_decay: f32,
-    /// Multiplies the gradient first, for clipping or for undoing a loss scale.
+    /// Multiplies the gradient first, for clipping or for undoing a loss scale. One on the device that is not finite
+    /// skips the update.
     pub grad_scale: Scalar,
 }
 
@@ -90,11 +93,37 @@ pub fn adamw(
     step: &Scalar,
     options: &Options,
 ) -> Result<()> {
+    update(ctx, [parameter, grad], state, step, options, false)
+}
+
+/// As [`adamw`], and zeroes `grad` in the same pass, even if the update is skipped.
+pub fn adamw_and_zero_grad(
+    ctx: &Context,
+    parameter: &Tensor,
+    grad: &Tensor,
+    state: &State,
+    step: &Scalar,
+    options: &Options,
+) -> Result<()> {
+    update(ctx, [parameter, grad], state, step, options, true)
+}
+
+fn update(
+    ctx: &Context,
+    [parameter, grad]: [&Tensor; 2],
+    state: &State,
+    step: &Scalar,
+    options: &Options,
+    zero_grad: bool,
+) -> Result<()> {
     let check = ctx.begin("adamw", parameter);
     check.float("parameter", parameter)?;
     check.writable("parameter", parameter)?;
     check.float("grad", grad)?;
     check.shape("grad", grad, parameter.shape())?;
+    if zero_grad {
+        check.writable("grad", grad)?;
+    }
     check.shape("state", &state.mean, parameter.shape())?;
     check.require(
         state.master.is_some() == (parameter.dtype() != DType::F32),
@@ -119,14 +148,17 @@ pub fn adamw(
     Scalar::Host(weight_decay).check(&check, "weight_decay")?;
 
     let weights = if is_flat(parameter) { parameter } else { &cast(ctx, parameter, parameter.dtype())? };
-    let grad =
-        if is_flat(grad) && !grad.shares_storage(weights) { grad } else { &cast(ctx, grad, grad.dtype())? };
+    let is_direct = is_flat(grad) && !grad.shares_storage(weights);
+    let flat = if is_direct { grad } else { &cast(ctx, grad, grad.dtype())? };
     match ctx.backend() {
-        Backend::Cpu => cpu::adamw(weights, grad, state, step.get()?, options)?,
-        Backend::Cuda(stream) => cuda::adamw(stream, weights, grad, state, step, options)?,
+        Backend::Cpu => cpu::adamw(weights, flat, state, step.get()?, options, zero_grad)?,
+        Backend::Cuda(stream) => cuda::adamw(stream, weights, flat, state, step, options, zero_grad)?,
         Backend::Ascend(stream) => {
-            ascend::adamw(Queue::new(ctx, stream), weights, grad, state, step, options)?
+            ascend::adamw(Queue::new(ctx, stream), weights, flat, state, step, options, zero_grad)?
         }
+    }
+    if zero_grad && !is_direct {
+        fill(ctx, grad, 0.0)?;
     }
     if is_flat(parameter) { Ok(()) } else { copy(ctx, parameter, weights) }
 }

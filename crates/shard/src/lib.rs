@@ -18,7 +18,11 @@ pub use self::mpi::Mpi;
 
 use std::{fmt, sync::Arc};
 
+use backfuse_elementwise::copy;
 use backfuse_tensor::{Context, DType, Device, Error, Result, Tensor};
+
+/// The elements that are summed at once, where that takes a copy.
+const BUCKET: usize = 1 << 24;
 
 /// The ranks along one dimension of a mesh. All of them must make the same calls in the same order, on
 /// tensors of one shape and dtype.
@@ -34,6 +38,21 @@ pub trait Collectives: Send + Sync {
 
     /// The sum of every rank's float tensor, in f32.
     fn all_reduce(&self, ctx: &Context, own: &Tensor) -> Result<Tensor>;
+
+    /// Overwrites a dense f32 vector, such as all of a model's gradients, with its sum over the ranks. However long
+    /// it is, little other memory is needed.
+    fn all_reduce_in_place(&self, ctx: &Context, values: &Tensor) -> Result<()> {
+        check_vector(ctx, values)?;
+        (0..values.numel()).step_by(BUCKET).try_for_each(|start| {
+            let bucket = values.narrow(0, start, BUCKET.min(values.numel() - start))?;
+            copy(ctx, &bucket, &self.all_reduce(ctx, &bucket)?)
+        })
+    }
+}
+
+fn check_vector(ctx: &Context, values: &Tensor) -> Result<()> {
+    let is_vector = values.rank() == 1 && values.is_contiguous() && values.dtype() == DType::F32;
+    ctx.begin("all_reduce", values).require(is_vector, "values", values, "a dense f32 vector")
 }
 
 impl fmt::Debug for dyn Collectives {

@@ -4,7 +4,7 @@ use backfuse_cuda::{Communicator, Gpu, NcclId, Stream};
 use backfuse_elementwise::{cast, contiguous};
 use backfuse_tensor::{Backend, Context, DType, Device, Error, Result, Tensor};
 
-use crate::{Collectives, id_of_first_rank};
+use crate::{Collectives, check_vector, id_of_first_rank};
 
 /// A group of NVIDIA cards, one for each rank. Collectives are queued on the context's stream, and dropping
 /// the group abandons those that have yet to run, so synchronise first.
@@ -58,9 +58,14 @@ impl Collectives for Nccl {
     }
 
     fn all_reduce(&self, ctx: &Context, own: &Tensor) -> Result<Tensor> {
-        let (stream, sums) = (self.stream(ctx)?, cast(ctx, own, DType::F32)?);
-        // SAFETY: the copy is contiguous f32.
-        unsafe { self.communicator.all_reduce(stream, sums.address_mut(stream)?, sums.numel()) }?;
-        Ok(sums)
+        let sums = cast(ctx, own, DType::F32)?;
+        self.all_reduce_in_place(ctx, &sums.view(&[sums.numel()])?).map(|()| sums)
+    }
+
+    fn all_reduce_in_place(&self, ctx: &Context, values: &Tensor) -> Result<()> {
+        let stream = self.stream(ctx)?;
+        check_vector(ctx, values)?;
+        // SAFETY: they are contiguous f32.
+        unsafe { self.communicator.all_reduce(stream, values.address_mut(stream)?, values.numel()) }
     }
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use backfuse::{DType, Device};
 use backfuse_finetune::{
     model::{Lora, Model},
-    train::Trainer,
+    train::{self, Pending, Recompute, Trainer},
 };
 use serde_json::json;
 
@@ -50,6 +50,9 @@ pub struct Options {
     /// The learning rate [default: 5e-4, or 2e-5 with --full]
     #[arg(long, value_name = "X")]
     lr: Option<f64>,
+    /// What backward computes again, to save memory [default: cheap, none with --full, or layers if no value follows]
+    #[arg(long, visible_alias = "checkpoint-activations", value_name = "WHAT", num_args = 0..=1, default_missing_value = "layers")]
+    recompute: Option<Recompute>,
     /// f32, bf16 or f16
     #[arg(long, default_value = "bf16")]
     dtype: DType,
@@ -81,7 +84,9 @@ pub fn run(options: &Options) -> Result<()> {
     model.lora = (!options.full)
         .then(|| Lora::new(&model.config, options.lora_rank.get(), options.seed, options.dtype, device))
         .transpose()?;
-    let mut trainer = Trainer::new(model, lr as f32)?;
+    let recompute =
+        options.recompute.unwrap_or(if options.full { Recompute::None } else { Recompute::Cheap });
+    let mut trainer = Trainer::new(model, train::Options { recompute, ..Default::default() })?;
 
     let (out, mut log) = start_run(options.out.as_deref())?;
     if options.full {
@@ -101,7 +106,10 @@ pub fn run(options: &Options) -> Result<()> {
         (1..=steps).zip(corpus.batches(options.batch.get(), (!options.no_shuffle).then_some(options.seed)))
     {
         let start = Instant::now();
-        let report = trainer.step(&batch).with_context(|| format!("at step {step}"))?;
+        let report = trainer
+            .step(std::slice::from_ref(&batch), lr as f32)
+            .and_then(Pending::wait)
+            .with_context(|| format!("at step {step}"))?;
         backfuse::Context::current(device)?.synchronize()?;
         let rate = batch.tokens() as f64 / start.elapsed().as_secs_f64();
         let peak = device.memory()?.peak;

@@ -20,10 +20,13 @@ fn loss_and_gradient_norm_match_transformers() {
     assert_eq!(batch.tokens(), 14);
     for device in backfuse_tests::devices().unwrap() {
         let config = Config::parse(&source.json("config.json").unwrap()).unwrap();
-        let report = Trainer::new(Model::load(&source, config, DType::F32, device).unwrap(), 0.0)
-            .unwrap()
-            .step(&batch)
-            .unwrap();
+        let report =
+            Trainer::new(Model::load(&source, config, DType::F32, device).unwrap(), Default::default())
+                .unwrap()
+                .step(std::slice::from_ref(&batch), 0.0)
+                .unwrap()
+                .wait()
+                .unwrap();
         println!("{device}: {report:?}");
         assert!((report.loss - 2.30255).abs() < 1e-4 && (report.grad_norm / 65.685 - 1.0).abs() < 1e-3);
     }

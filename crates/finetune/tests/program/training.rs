@@ -8,9 +8,9 @@ use crate::tiny;
 
 fn losses(dtype: DType, device: Device) -> impl Iterator<Item = f32> {
     let corpus = Corpus::new(SAMPLE.bytes().map(i32::from).collect(), 96).unwrap();
-    let mut trainer = Trainer::new(tiny::model(dtype, device), 1e-3).unwrap();
+    let mut trainer = Trainer::new(tiny::model(dtype, device), Default::default()).unwrap();
     let batches: Vec<_> = corpus.batches(8, Some(0)).take(200).collect();
-    batches.into_iter().map(move |batch| trainer.step(&batch).unwrap().loss)
+    batches.into_iter().map(move |batch| trainer.step(&[batch], 1e-3).unwrap().wait().unwrap().loss)
 }
 
 #[test]
