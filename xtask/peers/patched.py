@@ -5,44 +5,18 @@ On a GPU the model has Qwen3-0.6B's shape and random weights. On the CPU it is S
 
 import argparse
 import gc
-import importlib.metadata
 import importlib.util
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
-import peft
 import torch
-import transformers
+import training_step
+from training_step import DTYPES, Result, Step
 from transformers.models.qwen3 import modeling_qwen3
 
 import backfuse
-
-DTYPES = {"bf16": torch.bfloat16, "f32": torch.float32}
-QWEN3_0_6B = {
-    "vocab_size": 151936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
-WARM_UP = 2
-
-Step = Callable[[], torch.Tensor]
-
-
-@dataclass
-class Result:
-    times: list[float] = field(default_factory=list)
-    peak_bytes: int = 0
-    first_loss: float = 0.0
 
 
 def arguments() -> argparse.Namespace:
@@ -66,15 +40,6 @@ def arguments() -> argparse.Namespace:
     return options
 
 
-def load(options: argparse.Namespace) -> Any:
-    torch.manual_seed(0)
-    auto, dtype = transformers.AutoModelForCausalLM, DTYPES[options.dtype]
-    if not options.gpu:
-        return auto.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=dtype).to(options.device)
-    with torch.device(options.device):
-        return auto.from_config(transformers.Qwen3Config(**QWEN3_0_6B), dtype=dtype)
-
-
 def batch_for(model: Any, options: argparse.Namespace) -> dict[str, torch.Tensor]:
     rows, tokens = map(int, options.shape.split("x"))
     ids = torch.randint(model.config.vocab_size, (rows, tokens), generator=torch.Generator().manual_seed(0))
@@ -89,44 +54,23 @@ def batch_for(model: Any, options: argparse.Namespace) -> dict[str, torch.Tensor
 def training(variant: str, tuning: str, options: argparse.Namespace) -> Iterator[Step]:
     # Liger replaces members of the family's module, which the other variants must not see.
     with mock.patch.dict(vars(modeling_qwen3)):
-        model = load(options)
+        model = training_step.load("qwen3" if options.gpu else "smollm", options.dtype, options.device)
         batch = batch_for(model, options)
         if variant == "liger":
-            importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_qwen3(model=model)
+            training_step.apply_liger(model)
         if tuning == "lora":
-            config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
-            model = peft.get_peft_model(model, config, autocast_adapter_dtype=options.f32_adapters)
+            model = training_step.with_lora(model, options.f32_adapters)
         if variant == "backfuse":
             report = backfuse.patch(model, leave=options.leave)
             if report.left and not options.leave:
                 raise SystemExit(str(report))
-        model.train()
-        optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
         autocast = options.f32_adapters and tuning == "lora"
 
-        def step() -> torch.Tensor:
+        def loss() -> Any:
             with torch.autocast(torch.device(options.device).type, DTYPES[options.dtype], enabled=autocast):
-                loss = model(**batch, use_cache=False).loss
-            loss.backward()
-            optimiser.step()
-            optimiser.zero_grad()
-            if options.gpu:
-                torch.cuda.synchronize(options.device)
-            return torch.as_tensor(loss.detach())
+                return model(**batch, use_cache=False).loss
 
-        yield step
-
-
-def measure(step: Step, result: Result, options: argparse.Namespace) -> None:
-    result.first_loss, *_ = (float(step()) for _ in range(WARM_UP))
-    if options.gpu:
-        torch.cuda.reset_peak_memory_stats(options.device)
-    for _ in range(options.steps):
-        start = time.perf_counter()
-        step()
-        result.times.append(1e3 * (time.perf_counter() - start))
-    if options.gpu:
-        result.peak_bytes = max(result.peak_bytes, torch.cuda.max_memory_allocated(options.device))
+        yield training_step.with_adamw(model, loss)
 
 
 def profile(step: Step, gpu: bool) -> None:
@@ -144,20 +88,13 @@ def profile(step: Step, gpu: bool) -> None:
 
 def main() -> None:
     options = arguments()
-    transformers.logging.disable_progress_bar()
-    versions = ", ".join(
-        f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "peft")
-    )
-    place = (
-        torch.cuda.get_device_name(options.device) if options.gpu else f"{torch.get_num_threads()} threads"
-    )
-    print(f"{place}, {options.dtype}, {options.shape}; {versions}")
+    print(f"{options.dtype}, {options.shape}; {training_step.describe(options.device)}")
     for tuning in options.tuning:
         results = {variant: Result() for variant in options.variants}
         for turn in range(options.rounds):
             for variant, result in results.items():
                 with training(variant, tuning, options) as step:
-                    measure(step, result, options)
+                    result.add(training_step.measure(step, options.steps, options.device))
                     if options.profile and variant != "unpatched" and turn == options.rounds - 1:
                         print(f"{tuning}, {variant}:")
                         profile(step, options.gpu)
@@ -165,13 +102,7 @@ def main() -> None:
                 gc.collect()
                 torch.cuda.empty_cache()
         for variant, result in results.items():
-            spread = f"{min(result.times):.1f} to {max(result.times):.1f}"
-            peak = f", {result.peak_bytes / 2**30:.2f} GiB" if options.gpu else ""
-            median = statistics.median(result.times)
-            print(
-                f"{tuning} {variant}: {median:.1f} ms ({spread}){peak}, first loss {result.first_loss:.4f}",
-                flush=True,
-            )
+            print(f"{tuning} {variant}: {result}", flush=True)
 
 
 if __name__ == "__main__":
