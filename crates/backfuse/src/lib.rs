@@ -1,5 +1,8 @@
 #![doc = include_str!("../README.md")]
 
+#[cfg(feature = "safetensors")]
+pub mod safetensors;
+
 pub use backfuse_autograd::*;
 pub use backfuse_embed_grad_add::Options as EmbeddingOptions;
 pub use backfuse_matmul::{Options as MatmulOptions, grouped::Groups};
