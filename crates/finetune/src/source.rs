@@ -1,8 +1,9 @@
 //! Where a model's files come from.
 
 use std::{
-    fs,
+    collections::BTreeMap,
     path::{Path, PathBuf},
+    sync::{Mutex, PoisonError},
 };
 
 use anyhow::{Context, Result, bail};
@@ -17,8 +18,17 @@ use serde::de::DeserializeOwned;
 pub enum Source {
     /// A local folder.
     Folder(PathBuf),
-    /// The client, and the repository's owner and name.
-    Hub(HFClientSync, String, String),
+    /// A repository.
+    Hub(Repository),
+}
+
+/// A repository on the hub.
+pub struct Repository {
+    client: HFClientSync,
+    owner: String,
+    name: String,
+    /// The hub is asked about each file once, so that a run needs no network after its start.
+    found: Mutex<BTreeMap<String, Option<PathBuf>>>,
 }
 
 impl Source {
@@ -30,9 +40,12 @@ impl Source {
         };
         match name.split_once('/') {
             _ if Path::new(name).is_dir() => Ok(Source::Folder(name.into())),
-            Some((owner, repository)) if is_id(owner) && is_id(repository) => {
-                Ok(Source::Hub(HFClientSync::new()?, owner.into(), repository.into()))
-            }
+            Some((owner, name)) if is_id(owner) && is_id(name) => Ok(Source::Hub(Repository {
+                client: HFClientSync::new()?,
+                owner: owner.into(),
+                name: name.into(),
+                found: Mutex::default(),
+            })),
             _ => {
                 bail!("`{name}` is neither a folder nor a Hugging Face id such as HuggingFaceTB/SmolLM2-135M")
             }
@@ -43,19 +56,9 @@ impl Source {
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
         match self {
             Source::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.exists())),
-            Source::Hub(client, owner, name) => match client
-                .model(owner, name)
-                .download_file()
-                .filename(file)
-                .progress(Download::new(file))
-                .send()
-            {
-                Ok(path) => Ok(Some(path)),
-                Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-                Err(error) => Err(error).with_context(|| {
-                    format!("`{self}` is not a folder here, and its {file} could not be downloaded")
-                }),
-            },
+            Source::Hub(repository) => repository.find(file).with_context(|| {
+                format!("`{self}` is not a folder here, and its {file} could not be downloaded")
+            }),
         }
     }
 
@@ -69,10 +72,21 @@ impl Source {
         serde_json::from_str(&crate::data::read_text(&self.get(file)?)?)
             .with_context(|| format!("reading {file} of {self}"))
     }
+}
 
-    /// Copies the file into `folder`, if the model has it.
-    pub fn copy_if_present(&self, file: &str, folder: &Path) -> Result<()> {
-        self.find(file)?.map_or(Ok(()), |path| Ok(fs::write(folder.join(file), fs::read(path)?)?))
+impl Repository {
+    fn find(&self, file: &str) -> Result<Option<PathBuf>, HFError> {
+        let mut found = self.found.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(path) = found.get(file) {
+            return Ok(path.clone());
+        }
+        let repository = self.client.model(&self.owner, &self.name);
+        let path = match repository.download_file().filename(file).progress(Download::new(file)).send() {
+            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => None,
+            answer => Some(answer?),
+        };
+        found.insert(file.into(), path.clone());
+        Ok(path)
     }
 }
 
@@ -80,7 +94,7 @@ impl std::fmt::Display for Source {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Source::Folder(folder) => folder.display().fmt(f),
-            Source::Hub(_, owner, name) => write!(f, "{owner}/{name}"),
+            Source::Hub(Repository { owner, name, .. }) => write!(f, "{owner}/{name}"),
         }
     }
 }

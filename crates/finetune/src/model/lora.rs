@@ -1,113 +1,144 @@
-//! Low-rank adapters, in peft's format.
+//! Low-rank adapters.
 
-use std::{fs, path::Path};
+use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, ensure};
-use backfuse::{DType, Device, Var};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use anyhow::{Result, ensure};
+use backfuse::{DType, Device, Var, concat, no_grad};
 
-use super::{Config, Weights, config::require_defaults};
-use crate::Source;
+use super::{Config, Model, Weights, layers::Layer};
 
-const SETTINGS: &str = "adapter_config.json";
-const TENSORS: &str = "adapter_model.safetensors";
-
-/// For each adapted layer, `y += scale * x Aᵀ Bᵀ`.
+/// For each part of each adapted layer, `y += scale * x Aᵀ Bᵀ`.
 pub struct Lora {
-    /// Under peft's names.
+    /// `<layer>.lora_a` and `<layer>.lora_b`: the parts' A stacked, and their B. Experts have one part.
     pub weights: Weights,
-    settings: Settings,
+    pub(super) layers: BTreeMap<String, Adapted>,
+    /// What an adapter's file states for all layers.
+    pub(super) usual: Size,
+    /// Whether the scale divides by the rank's root, rather than by the rank.
+    pub(super) rank_stabilised: bool,
+    /// The model's layers, adapted or not.
+    pub(super) all_layers: Vec<Layer>,
 }
 
-#[derive(Deserialize)]
-struct Settings {
-    r: usize,
-    lora_alpha: f32,
-    #[serde(default)]
-    use_rslora: bool,
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Size {
+    pub rank: usize,
+    pub alpha: f64,
+}
+
+pub(super) struct Adapted {
+    pub layer: Layer,
+    pub size: Size,
+    /// The numbers of the parts that are left out. Their A and B are zero, so neither ever gets a gradient.
+    pub absent: Vec<usize>,
+}
+
+/// A linear layer's weights.
+pub struct Linear {
+    pub weight: Var,
+    pub bias: Option<Var>,
+    pub adapter: Option<LowRank>,
+}
+
+/// A linear layer's adapter.
+pub struct LowRank {
+    pub a: Var,
+    pub b: Var,
+    pub scale: f32,
+    pub parts: Vec<usize>,
 }
 
 /// The names of a layer's A and B.
-fn names(layer: &str) -> [String; 2] {
-    ["A", "B"].map(|matrix| format!("base_model.model.{layer}.lora_{matrix}.weight"))
+pub(super) fn names(layer: &str) -> [String; 2] {
+    ["a", "b"].map(|matrix| format!("{layer}.lora_{matrix}"))
 }
 
-fn shapes(
-    rank: usize,
-    (layer, [outputs, inputs]): (String, [usize; 2]),
-) -> impl Iterator<Item = (String, Vec<usize>)> {
-    names(&layer).into_iter().zip([vec![rank, inputs], vec![outputs, rank]])
+impl Adapted {
+    /// The outputs of each part.
+    fn parts(&self) -> Vec<usize> {
+        match self.layer.experts {
+            Some(_) => vec![self.layer.outputs()],
+            None => self.layer.parts.iter().map(|&(_, outputs)| outputs).collect(),
+        }
+    }
+
+    /// The shapes of A and B.
+    pub fn shapes(&self) -> [Vec<usize>; 2] {
+        let (layer, rank) = (&self.layer, self.size.rank);
+        [layer.shape(self.parts().len() * rank, layer.inputs), layer.shape(layer.outputs(), rank)]
+    }
 }
 
 impl Lora {
-    /// An adapter on every linear layer of the blocks that changes nothing yet: B is zero, and A has the
-    /// variance that peft gives it.
+    /// An adapter on every linear layer of the blocks but the routers. It changes nothing yet: B is zero, and A has
+    /// the variance that peft gives it.
     pub fn new(config: &Config, rank: usize, seed: u64, dtype: DType, device: Device) -> Result<Lora> {
-        ensure!(rank <= config.width, "a rank of {rank} is above the model's width of {}", config.width);
-        let mut weights = Weights::default();
-        for (index, (name, shape)) in config.linear_layers().flat_map(|layer| shapes(rank, layer)).enumerate()
-        {
-            let weight = match index % 2 {
-                0 => Var::randn(
-                    &shape,
-                    (3.0 * shape[1] as f32).sqrt().recip(),
-                    seed.rotate_left(32) ^ index as u64,
-                    dtype,
-                    device,
-                ),
-                _ => Var::full(&shape, 0.0, dtype, device),
-            };
-            weights.0.insert(name, weight?);
+        ensure!(
+            (1..=config.width).contains(&rank),
+            "the rank is {rank}, expected 1 to the model's width of {}",
+            config.width
+        );
+        let (size, mut weights, mut layers) =
+            (Size { rank, alpha: 2.0 * rank as f64 }, Weights::default(), BTreeMap::new());
+        for (number, layer) in (0..).zip(config.layers().filter(|layer| !layer.is_router())) {
+            let (name, std) = (layer.name(), (3.0 * layer.inputs as f32).sqrt().recip());
+            let adapted = Adapted { layer, size, absent: Vec::new() };
+            let [a, b] = adapted.shapes();
+            let a = Var::randn(&a, std, seed.rotate_left(32) ^ number, dtype, device)?;
+            weights.0.extend(names(&name).into_iter().zip([a, Var::full(&b, 0.0, dtype, device)?]));
+            layers.insert(name, adapted);
         }
-        Ok(Lora { weights, settings: Settings { r: rank, lora_alpha: 2.0 * rank as f32, use_rslora: false } })
+        Ok(Lora {
+            weights,
+            layers,
+            usual: size,
+            rank_stabilised: false,
+            all_layers: config.layers().collect(),
+        })
     }
 
-    /// Reads an adapter for a model of `config`. It may cover only some of the layers.
-    pub fn load(source: &Source, config: &Config, dtype: DType, device: Device) -> Result<Lora> {
-        let json: Value = source.json(SETTINGS)?;
-        let plain = [
-            ("peft_type", json!("LORA")),
-            ("use_dora", json!(false)),
-            ("fan_in_fan_out", json!(false)),
-            ("rank_pattern", json!({})),
-            ("alpha_pattern", json!({})),
-            ("layer_replication", Value::Null),
-            ("alora_invocation_tokens", Value::Null),
-        ];
-        let load = || {
-            require_defaults(&json, &plain)?;
-            let (settings, weights) =
-                (Settings::deserialize(&json)?, Weights::read(&source.get(TENSORS)?, dtype, device)?);
-            ensure!(settings.r > 0 && !weights.0.is_empty(), "it adapts nothing");
-            let adapted =
-                config.linear_layers().filter(|(layer, _)| weights.0.contains_key(&names(layer)[0]));
-            weights.check(adapted.flat_map(|layer| shapes(settings.r, layer)))?;
-            Ok(Lora { weights, settings })
-        };
-        load().with_context(|| format!("loading the adapter {source}"))
+    fn low_rank(&self, layer: &str) -> Result<Option<LowRank>> {
+        let Some(adapted) = self.layers.get(layer) else { return Ok(None) };
+        let ([a, b], rank) =
+            (names(layer).map(|name| self.weights.get(&name).cloned()), adapted.size.rank as f64);
+        let scale = adapted.size.alpha / if self.rank_stabilised { rank.sqrt() } else { rank };
+        Ok(Some(LowRank { a: a?, b: b?, scale: scale as f32, parts: adapted.parts() }))
+    }
+}
+
+impl Model {
+    /// The layer of this name, such as `model.layers.0.self_attn.qkv_proj`, with its adapter. A loaded adapter may
+    /// cover a router too.
+    pub(super) fn linear(&self, layer: &str) -> Result<Linear> {
+        Ok(Linear {
+            weight: self.weights.get(&format!("{layer}.weight"))?.clone(),
+            bias: self.weights.0.get(&format!("{layer}.bias")).cloned(),
+            adapter: self.lora.as_ref().map_or(Ok(None), |lora| lora.low_rank(layer))?,
+        })
     }
 
-    /// Writes an adapter that covers every linear layer of the blocks into `folder`.
-    pub fn save(&self, base_model: &Source, folder: &Path) -> Result<()> {
-        let settings = json!({
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base_model.to_string(),
-            "r": self.settings.r,
-            "lora_alpha": self.settings.lora_alpha,
-            "use_rslora": self.settings.use_rslora,
-            "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
-        });
-        self.weights.write(&folder.join(TENSORS))?;
-        Ok(fs::write(folder.join(SETTINGS), format!("{settings:#}\n"))?)
+    /// The model with its adapter added into its weights, in f32 and one layer at a time.
+    pub fn merge(mut self) -> Result<Model> {
+        let Some(lora) = self.lora.take() else { return Ok(self) };
+        for layer in lora.layers.keys() {
+            let name = format!("{layer}.weight");
+            if let Some(adapter) = lora.low_rank(layer)? {
+                let merged = no_grad(|| merged(self.weights.get(&name)?, &adapter))?;
+                self.weights.0.insert(name, merged);
+            }
+        }
+        Ok(self)
     }
+}
 
-    /// `y`, the output of `layer` for `x`, with the adapter's part added.
-    pub(crate) fn adapt(&self, layer: &str, x: &Var, y: Var) -> Result<Var> {
-        let [Some(a), Some(b)] = names(layer).map(|name| self.weights.0.get(&name)) else { return Ok(y) };
-        let Settings { r, lora_alpha, use_rslora } = self.settings;
-        let scale = lora_alpha / if use_rslora { (r as f32).sqrt() } else { r as f32 };
-        Ok(y.add(&x.linear(a)?.scale(scale)?.linear(b)?)?)
+fn merged(weight: &Var, LowRank { a, b, scale, parts }: &LowRank) -> Result<Var> {
+    let (a, b) = (a.cast(DType::F32)?, b.cast(DType::F32)?.scale(*scale)?);
+    let rows = weight.shape().len() - 2;
+    let (rank, mut first, mut sums) = (b.shape()[rows + 1], 0, Vec::new());
+    for (part, &outputs) in parts.iter().enumerate() {
+        let change = b.narrow(rows, first, outputs)?.matmul(&a.narrow(rows, part * rank, rank)?)?;
+        sums.push(weight.narrow(rows, first, outputs)?.cast(DType::F32)?.add(&change)?.cast(weight.dtype())?);
+        first += outputs;
     }
+    Ok(concat(&Vec::from_iter(&sums), rows)?)
 }

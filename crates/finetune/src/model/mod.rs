@@ -1,12 +1,16 @@
 //! The decoder, and the files that it is read from and written to.
 
+mod checkpoint;
 mod config;
 mod decoder;
-mod files;
+mod layers;
 mod lora;
+mod peft;
+mod settings;
+mod stored;
 mod weights;
 
-pub use config::Config;
-pub use decoder::Model;
+pub use config::{Block, Config, Experts};
+pub use decoder::{Cache, Model};
 pub use lora::Lora;
 pub use weights::Weights;
