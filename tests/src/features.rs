@@ -113,6 +113,17 @@ features! {
             glu(GluInput::Separate(&on.x(&[4, 8])?, &on.x(&[4, 8])?), options)
         },
     }
+    "linear_with" {
+        "A bias and an adapter" => {
+            let adapter = Some(LowRank { a: on.x(&[4, 8])?, b: on.x(&[6, 2])?, scale: 2.0, parts: vec![4, 2] });
+            on.x(&[4, 8])?.linear_with(&Linear { weight: on.x(&[6, 8])?, bias: Some(on.x(&[6])?), adapter }, None)
+        },
+        "Groups, with an adapter" => {
+            let adapter = Some(LowRank { a: on.x(&[2, 2, 8])?, b: on.x(&[2, 6, 2])?, scale: 2.0, parts: vec![6] });
+            let layer = Linear { weight: on.x(&[2, 6, 8])?, bias: None, adapter };
+            on.x(&[4, 8])?.linear_with(&layer, Some(Groups::Counts(&on.ids(&[1, 3])?)))
+        },
+    }
     "glu_linear" {
         "Default" => glu_linear(GluInput::Packed(&on.x(&[4, 8])?), &on.x(&[3, 4])?, GluOptions::SWIGLU),
     }

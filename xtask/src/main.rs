@@ -27,7 +27,7 @@ enum Task {
     Bench(bench::Options),
     /// Run what CI runs, installing what that needs under target/
     Test(test::Options),
-    /// Cross-compile for aarch64 with the oldest supported Rust, and check parity on NEON under qemu
+    /// Cross-compile for aarch64, and check parity on NEON under qemu
     TestArm,
     /// Put the programs, the tests, the wheel and the peer scripts in one folder, for a host without Rust
     Bundle(bundle::Options),

@@ -189,6 +189,10 @@ impl Var {
         }
     }
 
+    pub(crate) fn is_leaf(&self) -> bool {
+        self.edge.as_ref().is_some_and(|edge| matches!(edge.node.kind, Kind::Leaf(_)))
+    }
+
     pub(crate) fn leaf(&self, op: &'static str) -> Result<&Leaf> {
         match self.edge.as_ref().map(|edge| &edge.node.kind) {
             Some(Kind::Leaf(leaf)) => Ok(leaf),

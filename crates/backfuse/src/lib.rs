@@ -17,8 +17,8 @@ pub use backfuse_sdpa::{Causal, Dropout, Masking, Options as SdpaOptions, Sequen
 pub use backfuse_shard as shard;
 pub use backfuse_swiglu::{Activation, Input as GluInput, Options as GluOptions};
 pub use backfuse_tensor::{
-    Allocator, Backend, Context, DType, Device, Element, Error, ForeignMemory, Layout, Result, SavedTensor,
-    Scalar, Tensor,
+    Allocator, Backend, Context, DType, Device, Element, Error, ForeignMemory, Layout, Replay, Result,
+    SavedTensor, Scalar, Tensor,
 };
 pub use backfuse_xent::{
     Extras, Options as XentOptions, Reduction, Returns,

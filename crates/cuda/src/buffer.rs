@@ -38,6 +38,9 @@ impl ordered::Stream for Stream {
 
     fn take_block(&self, bytes: usize) -> Result<(Block, u64, usize)> {
         let gpu = self.gpu();
+        if self.is_for_recording() {
+            return Err(Error::argument("replay", "context", "one that uses the pool", "the current one"));
+        }
         let allocate = |size| {
             gpu.bind().ok()?;
             // SAFETY: the memory is only ever read as numbers, for which any bits are valid.

@@ -14,6 +14,7 @@ pub struct Stream {
     /// Never reused, unlike `raw`, so the pool cannot mistake a new stream for a dead one.
     pub(crate) id: u64,
     owned: bool,
+    is_for_recording: bool,
 }
 
 // SAFETY: any thread may queue work on a stream.
@@ -24,6 +25,16 @@ unsafe impl Sync for Stream {}
 impl Stream {
     /// A new stream that does not wait for CUDA's legacy default stream.
     pub fn new(gpu: &'static Gpu) -> Result<Arc<Stream>> {
+        Stream::create(gpu).map(Arc::new)
+    }
+
+    pub(crate) fn for_recording(gpu: &'static Gpu) -> Result<Arc<Stream>> {
+        let mut stream = Stream::create(gpu)?;
+        stream.is_for_recording = true;
+        Ok(Arc::new(stream))
+    }
+
+    fn create(gpu: &'static Gpu) -> Result<Stream> {
         gpu.bind()?;
         let raw = result::stream::create(result::stream::StreamKind::NonBlocking).during("cuStreamCreate")?;
         Ok(Stream::wrap(gpu, raw, true))
@@ -34,11 +45,17 @@ impl Stream {
     /// # Safety
     /// `raw` must be a `CUstream` of this card's primary context that outlives the result and its buffers.
     pub unsafe fn borrowed(gpu: &'static Gpu, raw: usize) -> Arc<Stream> {
-        Stream::wrap(gpu, raw as sys::CUstream, false)
+        Arc::new(Stream::wrap(gpu, raw as sys::CUstream, false))
     }
 
-    fn wrap(gpu: &'static Gpu, raw: sys::CUstream, owned: bool) -> Arc<Stream> {
-        Arc::new(Stream { gpu, raw, id: ordered::new_id(), owned })
+    fn wrap(gpu: &'static Gpu, raw: sys::CUstream, owned: bool) -> Stream {
+        Stream { gpu, raw, id: ordered::new_id(), owned, is_for_recording: false }
+    }
+
+    /// Whether this is a stream of [`Graph::record`](crate::Graph::record), on which nothing runs.
+    #[inline]
+    pub fn is_for_recording(&self) -> bool {
+        self.is_for_recording
     }
 
     /// The card that this stream runs on.

@@ -29,11 +29,10 @@ pub fn product(ctx: &Context, left: &Operand, right: &Operand, to: Destination<'
         pitch: operand.pitch,
         runs_along_depth,
     };
-    let problems = out.matrix().bands(rows).enumerate().map(|(index, (_, out))| Problem {
-        left: strip(left, left_data.floats(), index, !left.transposed),
-        right: strip(right, right_data.floats(), index, right.transposed),
-        depth,
-        out,
+    let problems = out.matrix().bands(rows).enumerate().map(|(index, (_, out))| {
+        let left = strip(left, left_data.floats(), index, !left.transposed);
+        let right = strip(right, right_data.floats(), index, right.transposed);
+        Problem { terms: [Some(Term { left, right, depth }), None], out }
     });
     let work = Work {
         inputs: [&left.tensor, &right.tensor],
@@ -44,12 +43,17 @@ pub fn product(ctx: &Context, left: &Operand, right: &Operand, to: Destination<'
     solve(ctx, work, problems, to)
 }
 
-/// One product. With no depth, it gives zeros.
+/// A sum of products. With no depth, it gives zeros.
 pub struct Problem<'a> {
+    pub terms: [Option<Term<'a>>; 2],
+    pub out: MatrixMut<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Term<'a> {
     pub left: Strip<'a>,
     pub right: Strip<'a>,
     pub depth: usize,
-    pub out: MatrixMut<'a>,
 }
 
 /// What a list of problems amounts to.
@@ -78,17 +82,16 @@ pub fn solve<'a>(
     let bias = if let Epilogue::Bias(bias) = to.epilogue { Some(bias.read()?) } else { None };
     let (bias, accumulate) = (bias.as_ref().map(Reader::floats), matches!(to.epilogue, Epilogue::Accumulate));
     let stores = if accumulate { Stores::Cached } else { Stores::for_output(to.out.bytes()) };
-    let tiles = problems.flat_map(|Problem { left, right, depth, out }| {
+    let tiles = problems.flat_map(|Problem { terms, out }| {
         let height = out.rows().div_ceil(out.rows().div_ceil(plan.height).max(1)).next_multiple_of(6);
-        out.tiles(height, plan.width).map(move |(row, col, tile)| ([left, right], depth, [row, col], tile))
+        out.tiles(height, plan.width).map(move |(row, col, tile)| (terms, [row, col], tile))
     });
     parallel::for_each_with_scratch(
         workers,
         scratch.write()?.elements(),
         tiles,
-        |scratch, (strips, depth, [row, col], tile)| {
-            let sums =
-                plan.sum_tile(scratch, strips, depth, [row..row + tile.rows(), col..col + tile.cols()]);
+        |scratch, (terms, [row, col], tile)| {
+            let sums = plan.sum_tile(scratch, terms, [row..row + tile.rows(), col..col + tile.cols()]);
             simd::run(stores, Finish { sums, bias: bias.map(|bias| bias.skip(col)), accumulate, tile });
         },
     );
@@ -141,18 +144,19 @@ impl Plan {
     fn sum_tile<'a>(
         &self,
         scratch: &'a mut [f32],
-        [left, right]: [Strip<'_>; 2],
-        full_depth: usize,
+        terms: [Option<Term<'_>>; 2],
         [tile_rows, tile_cols]: [Range<usize>; 2],
     ) -> Matrix<'a> {
         let [sums, left_words, panel, panel_rows] = parallel::carve(scratch, self.scratch_lens());
         let (packing, panel_pitch) = (self.packing, panel_width());
         let (rows, cols) = (tile_rows.len(), tile_cols.len());
-        if full_depth == 0 {
+        let slabs = terms.into_iter().flatten().flat_map(|term @ Term { depth, .. }| {
+            (0..depth).step_by(self.slab).map(move |start| (term, start..depth.min(start + self.slab)))
+        });
+        if slabs.clone().next().is_none() {
             sums.fill(0.0);
         }
-        for start in (0..full_depth).step_by(self.slab) {
-            let slab = start..full_depth.min(start + self.slab);
+        for (index, (Term { left, right, .. }, slab)) in slabs.enumerate() {
             let depth = packing.words(slab.len());
             let left = if left.runs_along_depth {
                 packing.pack_rows(left.block(tile_rows.clone(), &slab), left_words, self.row_pitch());
@@ -178,7 +182,7 @@ impl Plan {
                     rows,
                     cols: panel_cols,
                     depth,
-                    accumulate: start > 0,
+                    accumulate: index > 0,
                 });
             }
         }

@@ -1,19 +1,23 @@
-//! Matrix products with broadcast batches or in groups of rows, summed in f32 and rounded once.
+//! Matrix products with broadcast batches, in groups of rows or as an adapted linear layer, summed in f32 and rounded once.
 
 mod ascend;
 mod cpu;
 mod cuda;
 pub mod grouped;
+pub mod linear;
 pub mod reference;
-
-#[doc(hidden)]
-pub use grouped::cuda::programs as cuda_programs;
 
 use backfuse_aclnn::Queue;
 use backfuse_elementwise::{cast, fill, reshape, sum_to};
 use backfuse_tensor::{Backend, Context, DType, Dims, Error, Result, SavedTensor, Tensor, broadcast_shapes};
 
 const OP: &str = "matmul";
+
+/// A program for each regime of this crate's device code.
+#[doc(hidden)]
+pub fn cuda_programs(specs: backfuse_cuda::Specs, dtype: DType) -> Vec<backfuse_cuda::Program> {
+    [grouped::cuda::programs(specs, dtype), linear::cuda::programs(specs, dtype)].concat()
+}
 
 /// The options of a matrix product.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -63,16 +67,6 @@ pub fn forward(
         options,
     };
     Ok((out, saved))
-}
-
-/// Requires a linear layer's weight that fits an input of this shape.
-pub fn check_linear(op: &'static str, input: &[usize], weight: &[usize]) -> Result<()> {
-    match weight {
-        [_, inputs] if input.last() == Some(inputs) => Ok(()),
-        _ => {
-            Err(Error::shape(op, "weight", weight, format_args!("[out, in] for an input of shape {input:?}")))
-        }
-    }
 }
 
 impl Saved {

@@ -127,10 +127,7 @@ pub fn run(
         ];
         let scaling = scaling_arg(stream, &formula, [turn.weight.as_ref(), None], turn.heads())?;
         let rest = (Tensor::optional_address_mut(partial.as_ref(), stream)?, direction);
-        let out = turn
-            .out
-            .as_ref()
-            .map_or(Ok((0, 0)), |out| out.address_mut(stream).map(|address| (address, size)))?;
+        let out = turn.out.as_ref().map_or(Ok(Default::default()), |out| out.heads_arg_mut(stream))?;
         *described = ((scaling, tensors), ((out, [shape[1], shape[2]].map(Divisor)), (blocks, rest)));
         counts[partials.len()] = blocks;
         partials.push(partial);

@@ -4,6 +4,7 @@ mod ascend;
 mod cpu;
 mod cuda;
 mod frequencies;
+pub mod packed;
 mod plan;
 pub mod reference;
 mod tables;
@@ -90,7 +91,7 @@ pub fn forward(
         plan.turn(
             ctx,
             which,
-            [Some(heads[which]), None, norm.map(|norm| norm.weights[which])],
+            [Some(heads[which]), None, norm.map(|norm| norm.weights[which]), None],
             &angles,
             [true, false, may_overwrite],
         )
@@ -121,6 +122,17 @@ pub fn backward(
     upstream: [Option<&Tensor>; 2],
     given_up: [bool; 2],
 ) -> Result<[Option<Tensor>; 4]> {
+    differentiate(ctx, saved, upstream, given_up, [None; 2])
+}
+
+/// The gradients of q and k go `into` these tensors where the device's kernel can write there.
+fn differentiate(
+    ctx: &Context,
+    saved: &Saved,
+    upstream: [Option<&Tensor>; 2],
+    given_up: [bool; 2],
+    into: [Option<&Tensor>; 2],
+) -> Result<[Option<Tensor>; 4]> {
     let (Saved { plan, needs, .. }, get) = (saved, |tensor: &SavedTensor| tensor.get(ctx, saved.plan.op));
     let (tables, mut turns) = ([get(&saved.tables[0])?, get(&saved.tables[1])?], Vec::new());
     let inputs = saved.inputs.iter().map(get).collect::<Result<Vec<_>>>()?;
@@ -133,8 +145,8 @@ pub fn backward(
         check.shape("upstream", upstream, &plan.shapes[which])?;
         check.dtype("upstream", upstream, plan.dtype)?;
         let operands = match inputs.get(which) {
-            Some(input) => [Some(input), Some(upstream), inputs.get(2 + which)],
-            None => [Some(upstream), None, None],
+            Some(input) => [Some(input), Some(upstream), inputs.get(2 + which), into[which]],
+            None => [Some(upstream), None, None, into[which]],
         };
         if needs[which] || needs[2 + which] {
             turns.push(plan.turn(

@@ -2,7 +2,7 @@
 
 use backfuse_elementwise::{aligned_rows, reshape};
 use backfuse_norm::parts::Formula;
-use backfuse_tensor::{Check, Context, DType, Dims, Result, Tensor, dims};
+use backfuse_tensor::{Backend, Check, Context, DType, Dims, Result, Tensor, dims};
 
 use crate::{Options, Pairing, Tables};
 
@@ -38,7 +38,7 @@ pub struct Turn {
     pub weight: Option<Tensor>,
     /// The cosines and the sines, one for each pair.
     pub angles: [Tensor; 2],
-    /// Contiguous.
+    /// Contiguous, except on a GPU, where its heads need only be aligned.
     pub out: Option<Tensor>,
     /// Whether `out` is `input`.
     pub in_place: bool,
@@ -138,7 +138,7 @@ impl Plan {
         &self,
         ctx: &Context,
         which: usize,
-        [input, upstream, weight]: [Option<&Tensor>; 3],
+        [input, upstream, weight, into]: [Option<&Tensor>; 4],
         angles: &[Tensor; 2],
         [has_out, sums_weight, may_overwrite]: [bool; 3],
     ) -> Result<Turn> {
@@ -152,12 +152,19 @@ impl Plan {
         let input = heads(input.expect("every turn has one"))?;
         let is_apart = !angles.iter().any(|table| table.shares_storage(&input));
         let in_place = may_overwrite && self.norm.is_none() && is_apart && input.is_contiguous();
+        let into =
+            into.filter(|into| matches!(ctx.backend(), Backend::Cuda(_)) && into.has_aligned_rows(self.pack));
+        let out = match into {
+            _ if in_place => Some(input.clone()),
+            Some(into) => Some(arrange(into, self.size)?),
+            None => ctx.empty_like_if(has_out, &input)?,
+        };
         Ok(Turn {
             which,
             upstream: upstream.map(heads).transpose()?,
             weight: weight.map(|weight| aligned_rows(ctx, weight, self.pack)).transpose()?,
             angles: [arrange(&angles[0], self.rotary / 2)?, arrange(&angles[1], self.rotary / 2)?],
-            out: if in_place { Some(input.clone()) } else { ctx.empty_like_if(has_out, &input)? },
+            out,
             in_place,
             sums_weight,
             input,

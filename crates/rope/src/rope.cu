@@ -49,7 +49,7 @@ struct Turn {
     Scaling scaling;
     Heads<const T> input, upstream;
     Heads<const Table> cos, sin;
-    Rows<T> out;
+    Heads<T> out;
     Divisor outer, inner;
     i64 blocks;
     float* partial;
@@ -59,7 +59,7 @@ struct Turn {
         u32 batch = min(index, u32(scaling.rows - 1));
         const u32 near = inner.split_off(batch), far = outer.split_off(batch);
         const auto at = [&](const auto& heads) { return heads.tokens(batch, far)[near]; };
-        return {{at(input), nullptr, at(upstream), {out[index], nullptr}}, at(cos), at(sin), direction};
+        return {{at(input), nullptr, at(upstream), {out.first ? at(out) : nullptr, nullptr}}, at(cos), at(sin), direction};
     }
 };
 

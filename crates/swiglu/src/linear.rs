@@ -1,8 +1,10 @@
 //! A gated activation, then a linear layer. What passes between them is not saved: backward writes it again in the
 //! pass that gives the input's gradients.
 
-use backfuse_elementwise::as_matrix;
-use backfuse_matmul as matmul;
+use backfuse_matmul::{
+    grouped::Groups,
+    linear::{self, ForParameters, Layer},
+};
 use backfuse_tensor::{Context, Result, Tensor};
 
 use crate::{Input, Options, backward_with_output};
@@ -10,8 +12,7 @@ use crate::{Input, Options, backward_with_output};
 /// What [`backward`] needs.
 pub struct Saved {
     glu: crate::Saved,
-    linear: matmul::Saved,
-    needs: [bool; 3],
+    linear: linear::Saved,
 }
 
 /// `activation(gate) * up`, times the transpose of `weight [out, width]`. `needs` says which of the input's tensors,
@@ -23,12 +24,22 @@ pub fn forward(
     options: Options,
     needs: [bool; 3],
 ) -> Result<(Tensor, Saved)> {
-    let (hidden, glu) = crate::forward(ctx, input, options, [needs[0], needs[1]])?;
-    matmul::check_linear("glu_linear", hidden.shape(), weight.shape())?;
-    ctx.begin("glu_linear", weight).dtype("weight", weight, hidden.dtype())?;
-    let (out, linear) =
-        matmul::forward(ctx, &hidden, &weight.transpose(0, 1)?, Default::default(), [true, false])?;
-    Ok((out, Saved { glu, linear, needs }))
+    let needs = [needs[0], needs[1], needs[2], false, false, false];
+    forward_with(ctx, input, &weight.clone().into(), None, options, needs)
+}
+
+/// As [`forward`], with any linear layer. `needs` goes on with the rest of [`Layer::parameters`].
+pub fn forward_with(
+    ctx: &Context,
+    input: Input<&Tensor>,
+    layer: &Layer<Tensor>,
+    groups: Option<Groups<'_>>,
+    options: Options,
+    [first, second, weight, bias, a, b]: [bool; 6],
+) -> Result<(Tensor, Saved)> {
+    let (hidden, glu) = crate::forward(ctx, input, options, [first, second])?;
+    let (out, linear) = linear::forward(ctx, &hidden, layer, groups, [first || second, weight, bias, a, b])?;
+    Ok((out, Saved { glu, linear: linear.without_input() }))
 }
 
 impl Saved {
@@ -40,16 +51,23 @@ impl Saved {
 
 /// The gradients that [`forward`] was told are wanted.
 pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<[Option<Tensor>; 3]> {
-    let Saved { glu, linear, needs } = saved;
-    let grad_hidden = || Ok(matmul::backward(ctx, linear, upstream)?[0].take().expect("it was asked for"));
-    let ([first, second], hidden) = match needs {
-        [_, _, false] => (crate::backward(ctx, glu, &grad_hidden()?)?, None),
-        [false, false, _] => ([None, None], Some(glu.output(ctx)?)),
-        _ => backward_with_output(ctx, glu, &grad_hidden()?).map(|(grads, hidden)| (grads, Some(hidden)))?,
-    };
-    let grad_weight = |hidden| {
-        let (upstream, hidden) = (as_matrix(ctx, upstream, 1)?.transpose(0, 1)?, as_matrix(ctx, &hidden, 1)?);
-        matmul::forward(ctx, &upstream, &hidden, Default::default(), [false; 2]).map(|(grad, _)| grad)
-    };
-    Ok([first, second, hidden.map(grad_weight).transpose()?])
+    let ([first, second], [weight, ..]) = backward_with(ctx, saved, upstream, [None; 4])?;
+    Ok([first, second, weight])
+}
+
+/// The wanted gradients of the input's tensors and of the layer's parameters. One that has a main gradient is added
+/// into that, and not returned.
+pub fn backward_with(
+    ctx: &Context,
+    Saved { glu, linear }: &Saved,
+    upstream: &Tensor,
+    main_grads: ForParameters<&Tensor>,
+) -> Result<([Option<Tensor>; 2], ForParameters<Tensor>)> {
+    linear::backward_through(ctx, linear, upstream, main_grads, |grad, wants_hidden| match grad {
+        None => Ok(([None, None], wants_hidden.then(|| glu.output(ctx)).transpose()?)),
+        Some(grad) if wants_hidden => {
+            backward_with_output(ctx, glu, &grad).map(|(grads, hidden)| (grads, Some(hidden)))
+        }
+        Some(grad) => Ok((crate::backward(ctx, glu, &grad)?, None)),
+    })
 }

@@ -21,7 +21,7 @@ impl Tensor {
     /// Fails if the tensor is not on the CPU, or while its memory is being written.
     #[inline]
     pub fn read(&self) -> Result<Reader<'_>> {
-        self.expect_device(Device::Cpu)?;
+        self.use_on(Device::Cpu)?;
         let add_reader = |readers| (readers >= 0).then_some(readers + 1);
         self.storage
             .borrows
@@ -33,7 +33,7 @@ impl Tensor {
     /// Fails if the tensor is not on the CPU, or while its memory is being read or written.
     #[inline]
     pub fn write(&self) -> Result<Writer<'_>> {
-        self.expect_device(Device::Cpu)?;
+        self.use_on(Device::Cpu)?;
         self.storage
             .borrows
             .compare_exchange(0, -1, Ordering::Acquire, Ordering::Relaxed)
@@ -58,9 +58,9 @@ impl Tensor {
     /// The first element's address, for a kernel on `stream` that reads it.
     #[inline]
     pub fn address(&self, stream: &Arc<Stream>) -> Result<u64> {
-        self.expect_device(Device::Cuda(stream.gpu().ordinal()))?;
+        self.use_on(Device::Cuda(stream.gpu().ordinal()))?;
         let start = match &self.storage.memory {
-            Memory::Cuda(buffer) => buffer.address_on(stream)?,
+            Memory::Cuda(buffer) if !stream.is_for_recording() => buffer.address_on(stream)?,
             _ => self.storage.address() as u64,
         };
         Ok(start + (self.layout().offset() * self.dtype().size()) as u64)
@@ -75,7 +75,7 @@ impl Tensor {
 
     /// The address that the layout counts from, for an operator on `stream`. A writer must also raise the version.
     pub fn storage_on_npu(&self, stream: &Arc<backfuse_ascend::Stream>) -> Result<u64> {
-        self.expect_device(Device::Ascend(stream.npu().ordinal()))?;
+        self.use_on(Device::Ascend(stream.npu().ordinal()))?;
         match &self.storage.memory {
             Memory::Ascend(buffer) => buffer.address_on(stream),
             _ => Ok(self.storage.address() as u64),
@@ -129,8 +129,9 @@ impl Tensor {
     }
 
     #[inline]
-    fn expect_device(&self, device: Device) -> Result<()> {
+    fn use_on(&self, device: Device) -> Result<()> {
         if self.device() == device {
+            self.note_use(false);
             Ok(())
         } else {
             Err(Error::argument("access", "tensor", self.device(), device))

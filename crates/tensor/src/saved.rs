@@ -53,16 +53,28 @@ impl Tensor {
         inputs: &[Tensor],
         compute: impl Fn(&Context, &[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Tensor> {
-        let saved: Vec<_> = inputs.iter().map(Tensor::save).collect();
-        let tensor = compute(ctx, inputs)?;
-        let depth = 1 + saved.iter().map(SavedTensor::depth).max().unwrap_or(0);
-        // Every view of the storage will use the recipe, so the result must be all of it.
-        if depth <= DEEPEST_RECIPE && tensor.is_exclusive() && tensor.numel() == tensor.storage.numel {
-            let (layout, dtype, version) = (tensor.layout().clone(), tensor.dtype(), tensor.version());
-            let recipe = Recipe { inputs: saved, compute: Arc::new(compute), layout, dtype, version, depth };
-            let _ = tensor.storage.recipe.set(Box::new(recipe));
-        }
+        let (saved, tensor) = (inputs.iter().map(Tensor::save).collect(), compute(ctx, inputs)?);
+        tensor.set_recipe(saved, Arc::new(compute));
         Ok(tensor)
+    }
+
+    /// As [`Tensor::recomputable`], for a tensor that has just been computed from `inputs` in another way.
+    pub fn recompute_with(
+        &self,
+        inputs: &[Tensor],
+        compute: impl Fn(&Context, &[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+    ) {
+        self.set_recipe(inputs.iter().map(Tensor::save).collect(), Arc::new(compute));
+    }
+
+    fn set_recipe(&self, inputs: Vec<SavedTensor>, compute: Arc<Compute>) {
+        let depth = 1 + inputs.iter().map(SavedTensor::depth).max().unwrap_or(0);
+        // Every view of the storage will use the recipe, so the result must be all of it.
+        if depth <= DEEPEST_RECIPE && self.is_exclusive() && self.numel() == self.storage.numel {
+            let (layout, dtype, version) = (self.layout().clone(), self.dtype(), self.version());
+            let _ =
+                self.storage.recipe.set(Box::new(Recipe { inputs, compute, layout, dtype, version, depth }));
+        }
     }
 }
 

@@ -26,6 +26,8 @@ pub(crate) struct Storage {
     /// The number of host readers, or -1 for a writer.
     pub borrows: AtomicIsize,
     pub recipe: OnceLock<Box<Recipe>>,
+    /// Tells a [`watch`](crate::watch) whether this was made within it.
+    pub made_in: u64,
 }
 
 pub(crate) enum Memory {
@@ -48,6 +50,7 @@ impl Storage {
             version: AtomicU64::new(0),
             borrows: AtomicIsize::new(0),
             recipe: OnceLock::new(),
+            made_in: crate::watch::latest(),
         }
     }
 

@@ -33,8 +33,11 @@ impl Tensor {
             ));
         }
         let whole = Layout::contiguous(&[bytes / dtype.size()])?;
-        let storage =
-            Storage { borrowed: true, ..Storage::new(Memory::Foreign(memory), device, whole, dtype) };
+        let storage = Storage {
+            borrowed: true,
+            made_in: 0,
+            ..Storage::new(Memory::Foreign(memory), device, whole, dtype)
+        };
         Tensor { storage: Arc::new(storage), view: None }.with_layout(layout)
     }
 
@@ -123,6 +126,7 @@ impl Tensor {
     #[inline]
     pub fn mark_written(&self) {
         self.storage.version.fetch_add(1, Ordering::AcqRel);
+        self.note_use(true);
     }
 
     /// Whether both are views of one memory, or borrow memory that overlaps.

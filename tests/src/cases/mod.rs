@@ -5,6 +5,7 @@ mod elementwise;
 mod embed;
 mod grouped;
 mod l1;
+mod linear;
 mod loss;
 mod matmul;
 mod moe;
@@ -20,7 +21,7 @@ use proptest::{prelude::*, sample::select};
 use crate::Op;
 
 /// Every op.
-pub static OPS: [Op; 44] = [
+pub static OPS: [Op; 45] = [
     loss::logits::PLAIN,
     loss::logits::UNREDUCED,
     loss::logits::OPTIONS,
@@ -58,6 +59,7 @@ pub static OPS: [Op; 44] = [
     embed::GRADIENT,
     embed::FREQUENT,
     matmul::OP,
+    linear::OP,
     grouped::OP,
     moe::ROUTE,
     moe::DISPATCH,

@@ -87,6 +87,26 @@ fn the_fused_loss_leaves_a_main_gradient_alone_after_a_bad_target_or_a_broken_pr
 }
 
 #[test]
+fn a_linear_layer_leaves_its_main_gradients_alone_after_a_bad_target() {
+    alone_on_every_device(|on| {
+        let leaf = |shape: &[usize]| {
+            let leaf = on.full(shape, 0.5, DType::Bf16).trainable()?;
+            leaf.set_main_grad(on.full(shape, 1.0, DType::F32).value().clone()).map(|()| leaf)
+        };
+        let adapter = Some(LowRank { a: leaf(&[8, 16])?, b: leaf(&[24, 8])?, scale: 1.0, parts: vec![24] });
+        let layer = Linear { weight: leaf(&[24, 16])?, bias: Some(leaf(&[24])?), adapter };
+        let logits = on.randn(&[2, 16], 0, DType::Bf16).linear_with(&layer, None)?;
+        let step = on.loss(&logits, &[0, 24]).and_then(|loss| loss.add(&logits.sum()?)?.backward());
+        assert!(matches!(
+            step.and_then(|()| Context::current(on.0)?.synchronize()),
+            Err(Error::Index { .. })
+        ));
+        layer.parameters().into_iter().flatten().for_each(|leaf| assert_all(&grad(leaf), 1.0));
+        Ok(())
+    });
+}
+
+#[test]
 fn groups_that_do_not_fit_are_refused_and_add_nothing() {
     alone_on_every_device(|on| {
         let faults = [

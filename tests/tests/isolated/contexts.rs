@@ -127,3 +127,54 @@ fn a_captured_step_replays() {
         Ok(())
     });
 }
+
+#[test]
+fn a_replay_does_what_running_again_does_and_holds_its_memory() {
+    alone_on_every_device(|on| {
+        let ((mut plain, expected), (mut step, table)) = (trainer(on)?, trainer(on)?);
+        let (mut replay, mut calls) = (Replay::default(), 0);
+        for _ in 0..5 {
+            let stale = table.mul(&table)?.sum()?;
+            plain()?;
+            replay.run(on.0, || (calls += 1, step()).1)?;
+            assert!(matches!(stale.backward(), Err(Error::Modified { .. })));
+            on.0.release_idle_memory()?;
+        }
+        assert_same_bits(table.value(), expected.value());
+        assert_eq!(calls, if matches!(on.0, Device::Cuda(_)) { 2 } else { 5 });
+        Ok(())
+    });
+}
+
+#[test]
+fn work_that_cannot_be_replayed_is_an_error_and_the_device_stays_usable() {
+    alone_on_every_device(|on| {
+        let mut replay = Replay::default();
+        let mut upload = || replay.run(on.0, || Tensor::from_slice(&[1.0f32], &[], on.0).map(drop));
+        upload()?;
+        assert_eq!(upload().is_err(), matches!(on.0, Device::Cuda(_)));
+        assert_close(on.full(&[2], 3.0, DType::F32).sum()?.value(), &[6.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn recomputing_keeps_less() {
+    alone_on_every_device(|on| {
+        let (x, weight) =
+            (on.randn(&[512, 64], 0, DType::F32), on.randn(&[64, 64], 1, DType::F32).trainable()?);
+        let layers = move |[x]: [&Var; 1]| {
+            (0..4)
+                .try_fold(x.clone(), |x, _| rms_norm(&x, None, NormOptions::default())?.linear(&weight))
+                .map(|y| [y])
+        };
+        let kept = |forward: &dyn Fn() -> Result<[Var; 1]>| {
+            let (before, _result) = (on.0.memory()?.live, forward()?);
+            Ok((on.0.memory()?.live - before) / x.value().bytes())
+        };
+        assert_eq!(kept(&|| layers([&x]))?, 8);
+        assert_eq!(kept(&|| recompute_cheap(|| layers([&x])))?, 4);
+        assert_eq!(kept(&|| checkpoint([&x], layers.clone()))?, 1);
+        Ok(())
+    });
+}

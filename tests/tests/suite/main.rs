@@ -13,6 +13,7 @@ mod known_faults;
 mod layers;
 mod losses;
 mod properties;
+mod recomputing;
 mod sharding;
 mod tensors;
 

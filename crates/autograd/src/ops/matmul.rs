@@ -1,4 +1,4 @@
-use backfuse_matmul::{Options, Saved, backward, check_linear, forward};
+use backfuse_matmul::{Options, Saved, backward, forward};
 use backfuse_tensor::Result;
 
 use crate::{Var, apply};
@@ -19,11 +19,5 @@ impl Var {
             |ctx, [a, b], needs| forward(ctx, a, b, options, needs),
             |ctx, saved, upstream, _| backward(ctx, saved, upstream),
         )
-    }
-
-    /// `self [.., in] · weight [out, in]ᵀ`: a linear layer without a bias.
-    pub fn linear(&self, weight: &Var) -> Result<Var> {
-        check_linear("linear", self.shape(), weight.shape())?;
-        self.matmul(&weight.transpose(0, 1)?)
     }
 }

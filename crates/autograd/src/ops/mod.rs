@@ -4,6 +4,7 @@ mod concat;
 mod elementwise;
 mod embed;
 mod l1;
+mod linear;
 mod matmul;
 mod moe;
 mod norm;
@@ -17,11 +18,12 @@ mod xent;
 pub use concat::concat;
 pub use embed::{embedding, embedding_with};
 pub use l1::l1_loss;
+pub use linear::{Linear, LowRank, glu_linear, glu_linear_with};
 pub use moe::{grouped_matmul, permute_tokens, route, unpermute_tokens};
 pub use norm::{add_rms_norm, gated_rms_norm, layer_norm, rms_norm};
-pub use rope::{rms_norm_rope, rope, rope_with};
+pub use rope::{rms_norm_rope, rope, rope_with, split_rope};
 pub use sdpa::{sdpa, sdpa_with};
-pub use swiglu::{geglu, glu, glu_linear, swiglu, swiglu_packed};
+pub use swiglu::{geglu, glu, swiglu, swiglu_packed};
 pub use xent::{
     Head, cross_entropy, cross_entropy_with, linear_cross_entropy, linear_cross_entropy_with,
     linear_log_probs,

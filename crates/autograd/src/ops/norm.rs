@@ -1,7 +1,7 @@
 use backfuse_norm::{Member, Options, Saved, backward, forward};
 use backfuse_tensor::{Result, Tensor};
 
-use crate::{Var, apply_many};
+use crate::{Var, apply_many, mode::recomputes_cheap};
 
 super::saved_state!(Saved);
 
@@ -45,6 +45,12 @@ fn normalise<const O: usize>(
         [x, weight.unwrap_or(&absent), third.unwrap_or(&absent)],
         |ctx, [x, given, third], needs| {
             let (outputs, saved) = forward(ctx, member(third), x, weight.and(Some(given)), options, needs)?;
+            if recomputes_cheap() && matches!(member(third), Member::Rms | Member::AddRms(_)) {
+                let inputs = [outputs.summed.as_ref().unwrap_or(x)].into_iter().chain(weight.map(Var::value));
+                outputs.normed.recompute_with(&Vec::from_iter(inputs.cloned()), move |ctx, inputs| {
+                    Ok(forward(ctx, Member::Rms, &inputs[0], inputs.get(1), options, [false; 3])?.0.normed)
+                });
+            }
             let mut outputs = [Some(outputs.normed), outputs.summed];
             Ok((
                 std::array::from_fn(|index| outputs[index].take().expect("the member has this output")),

@@ -1,10 +1,11 @@
 use backfuse_norm::Options as NormOptions;
-use backfuse_rope::{HeadNorm, Options, Saved, Tables, backward, forward};
+use backfuse_rope::{HeadNorm, Options, Saved, Tables, backward, forward, packed};
 use backfuse_tensor::{Result, Tensor};
 
-use crate::{Var, apply_many};
+use crate::{Var, apply_many, mode::recomputes_cheap};
 
 super::saved_state!(Saved);
+super::saved_state!(packed::Saved);
 
 /// Rotates `q` and `k`, both `[batch, heads, tokens, size]` with any numbers of heads, by half rotation.
 pub fn rope(q: &Var, k: &Var, tables: &Tables) -> Result<(Var, Var)> {
@@ -26,6 +27,33 @@ pub fn rms_norm_rope(
     options: Options,
 ) -> Result<(Var, Var)> {
     rotate("rms_norm_rope", [q, k, q_weight, k_weight], Some(norm), tables, options)
+}
+
+/// q, k and v from `packed [batch, tokens, heads + 2 · key_heads, size]`, the result of one product. q and k pass
+/// through [`rope_with`], or [`rms_norm_rope`] given a `norm`. Their gradients are written side by side, for one
+/// product again.
+pub fn split_rope(
+    packed: &Var,
+    key_heads: usize,
+    norm: Option<([&Var; 2], NormOptions)>,
+    tables: &Tables,
+    options: Options,
+) -> Result<[Var; 3]> {
+    let absent = packed.detach();
+    let [q_weight, k_weight] = norm.map_or([&absent; 2], |(weights, _)| weights);
+    apply_many(
+        "split_rope",
+        [packed, q_weight, k_weight],
+        |ctx, [packed, q_weight, k_weight], needs| {
+            let norm = norm.map(|(_, options)| HeadNorm { weights: [q_weight, k_weight], options });
+            let (parts, saved) = packed::forward(ctx, packed, key_heads, norm, tables, options, needs)?;
+            if recomputes_cheap() {
+                packed::make_recomputable([&parts[0], &parts[1]], packed, norm, tables, options, &saved);
+            }
+            Ok((parts, saved))
+        },
+        |ctx, saved, upstream, _| packed::backward(ctx, saved, upstream).map(super::or_zero),
+    )
 }
 
 fn rotate(

@@ -1,10 +1,9 @@
-use backfuse_swiglu::{Input, Options, Saved, backward, forward, linear};
+use backfuse_swiglu::{Input, Options, Saved, backward, forward};
 use backfuse_tensor::Result;
 
 use crate::{Var, apply};
 
 super::saved_state!(Saved);
-super::saved_state!(linear::Saved);
 
 /// `silu(gate) * up`.
 pub fn swiglu(gate: &Var, up: &Var) -> Result<Var> {
@@ -29,19 +28,5 @@ pub fn glu(input: Input<&Var>, options: Options) -> Result<Var> {
         [first, second.unwrap_or(&&first.detach())],
         |ctx, parts, needs| forward(ctx, input.with(parts), options, needs),
         |ctx, saved, upstream, _| backward(ctx, saved, upstream),
-    )
-}
-
-/// [`glu`], then a linear layer with a `weight [out, width]`. What passes between them is not saved: backward
-/// writes it again in the pass that gives the input's gradients.
-pub fn glu_linear(input: Input<&Var>, weight: &Var, options: Options) -> Result<Var> {
-    let (&first, second) = input.parts();
-    apply(
-        "glu_linear",
-        [first, second.unwrap_or(&&first.detach()), weight],
-        |ctx, [first, second, weight], needs| {
-            linear::forward(ctx, input.with([first, second]), weight, options, needs)
-        },
-        |ctx, saved, upstream, _| linear::backward(ctx, saved, upstream),
     )
 }

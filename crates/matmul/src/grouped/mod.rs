@@ -7,7 +7,7 @@ pub(crate) mod cuda;
 
 use backfuse_aclnn::Queue;
 use backfuse_elementwise::{contiguous, copy};
-use backfuse_tensor::{Backend, Context, DType, Error, Layout, Result, SavedTensor, Tensor, dims};
+use backfuse_tensor::{Backend, Check, Context, DType, Error, Layout, Result, SavedTensor, Tensor, dims};
 
 use crate::flip;
 
@@ -23,6 +23,21 @@ pub enum Groups<'a> {
     Offsets(&'a Tensor),
     /// The number of each group's rows.
     Counts(&'a Tensor),
+}
+
+impl<'a> Groups<'a> {
+    pub(crate) fn new(tensor: &'a Tensor, are_offsets: bool) -> Groups<'a> {
+        if are_offsets { Groups::Offsets(tensor) } else { Groups::Counts(tensor) }
+    }
+
+    pub(crate) fn tensor(self) -> &'a Tensor {
+        let (Groups::Offsets(tensor) | Groups::Counts(tensor)) = self;
+        tensor
+    }
+
+    pub(crate) fn are_offsets(self) -> bool {
+        matches!(self, Groups::Offsets(_))
+    }
 }
 
 /// What [`backward`] needs. Each input is kept only for the other's gradient.
@@ -45,8 +60,19 @@ pub fn forward(
     groups: Groups<'_>,
     needs: [bool; 2],
 ) -> Result<(Tensor, Saved)> {
-    let (Groups::Offsets(sizes) | Groups::Counts(sizes)) = groups;
-    let check = ctx.begin(OP, x);
+    check(&ctx.begin(OP, x), x, weight, groups)?;
+    let saved = Saved {
+        inputs: [needs[1].then(|| x.save()), needs[0].then(|| weight.save())],
+        groups: groups.tensor().save(),
+        are_offsets: groups.are_offsets(),
+        out_shape: [x.shape()[0], weight.shape()[2]],
+        dtype: x.dtype(),
+        weight_transposed: has_dense_columns(weight),
+    };
+    Ok((Pass::new(ctx, x, weight, Some(groups))?.run(ctx)?, saved))
+}
+
+pub(crate) fn check(check: &Check, x: &Tensor, weight: &Tensor, groups: Groups<'_>) -> Result<()> {
     check.float("x", x)?;
     check.dtype("weight", weight, x.dtype())?;
     let ([rows, depth], [count, _, cols]) =
@@ -59,18 +85,8 @@ pub fn forward(
         weight,
         "at most 65536 groups and axes below 2^30",
     )?;
-    check.indices("groups", sizes)?;
-    check.shape("groups", sizes, &[count])?;
-    let are_offsets = matches!(groups, Groups::Offsets(_));
-    let saved = Saved {
-        inputs: [needs[1].then(|| x.save()), needs[0].then(|| weight.save())],
-        groups: sizes.save(),
-        are_offsets,
-        out_shape: [rows, cols],
-        dtype: x.dtype(),
-        weight_transposed: has_dense_columns(weight),
-    };
-    Ok((product(ctx, x, weight, (sizes, are_offsets))?, saved))
+    check.indices("groups", groups.tensor())?;
+    check.shape("groups", groups.tensor(), &[count])
 }
 
 impl Saved {
@@ -85,13 +101,15 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<[Opti
     let check = ctx.begin("grouped_matmul_backward", upstream);
     check.shape("upstream", upstream, &saved.out_shape)?;
     check.dtype("upstream", upstream, saved.dtype)?;
-    let (groups, upstream) =
-        ((&saved.groups.get(ctx, OP)?, saved.are_offsets), &with_dense_rows(ctx, upstream)?);
-    let grad_x = |weight: &SavedTensor| product(ctx, upstream, &flip(&weight.get(ctx, OP)?)?, groups);
+    let (sizes, upstream) = (saved.groups.get(ctx, OP)?, &with_dense_rows(ctx, upstream)?);
+    let product = |left: &Tensor, right: &Tensor| {
+        Pass::new(ctx, left, right, Some(Groups::new(&sizes, saved.are_offsets)))?.run(ctx)
+    };
+    let grad_x = |weight: &SavedTensor| product(upstream, &flip(&weight.get(ctx, OP)?)?);
     let grad_weight = |x: &SavedTensor| match saved.weight_transposed {
         // Laid out as the weight is.
-        true => flip(&product(ctx, upstream, &x.get(ctx, OP)?, groups)?),
-        false => product(ctx, &x.get(ctx, OP)?, upstream, groups),
+        true => flip(&product(upstream, &x.get(ctx, OP)?)?),
+        false => product(&x.get(ctx, OP)?, upstream),
     };
     Ok([
         saved.inputs[1].as_ref().map(grad_x).transpose()?,
@@ -101,7 +119,7 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<[Opti
 
 /// What the groups divide. Device code knows a form by its discriminant.
 #[derive(Clone, Copy, PartialEq)]
-enum Form {
+pub(crate) enum Form {
     /// `out[rows of g] = left[rows of g] · right[g]`.
     Rows,
     /// The same with `right[g]ᵀ`.
@@ -111,51 +129,73 @@ enum Form {
 }
 
 /// One product. Its tensors have dense rows, and `out` has no gaps.
-struct Pass {
+pub(crate) struct Pass {
     form: Form,
     left: Tensor,
     right: Tensor,
     out: Tensor,
-    groups: Tensor,
-    are_offsets: bool,
+    /// Contiguous, and whether they are offsets. Without them, all rows are one group.
+    groups: Option<(Tensor, bool)>,
+    /// Two more operands, laid out as the first two, whose product joins the sums.
+    second: Option<[Tensor; 2]>,
+    bias: Option<Tensor>,
 }
 
-/// A `right` with three axes has a matrix for each group. One with two has the same rows as `left`.
-fn product(
-    ctx: &Context,
-    left: &Tensor,
-    right: &Tensor,
-    (groups, are_offsets): (&Tensor, bool),
-) -> Result<Tensor> {
-    let (cols, [rows, depth]) = (right.shape()[right.rank() - 1], [0, 1].map(|axis| left.shape()[axis]));
-    let (form, right, shape): (_, _, &[usize]) = match right.rank() {
-        2 => (Form::Depth, right, &[groups.numel(), depth, cols]),
-        _ if has_dense_columns(right) => (Form::RowsTransposed, &flip(right)?, &[rows, cols]),
-        _ => (Form::Rows, right, &[rows, cols]),
-    };
-    let (out, groups) = (ctx.empty(shape, left.dtype())?, contiguous(ctx, groups)?);
-    let pass = Pass {
-        form,
-        left: with_dense_rows(ctx, left)?,
-        right: with_dense_rows(ctx, right)?,
-        out,
-        groups,
-        are_offsets,
-    };
-    match ctx.backend() {
-        Backend::Cpu => cpu::run(ctx, &pass)?,
-        Backend::Cuda(stream) => cuda::run(ctx, stream, &pass)?,
-        Backend::Ascend(stream) => ascend::run(Queue::new(ctx, stream), &pass)?,
+impl Pass {
+    /// A `right` with three axes has a matrix for each group. Given groups, one with two has the same rows as `left`.
+    pub fn new(ctx: &Context, left: &Tensor, right: &Tensor, groups: Option<Groups<'_>>) -> Result<Pass> {
+        let (cols, [rows, depth]) = (right.shape()[right.rank() - 1], [0, 1].map(|axis| left.shape()[axis]));
+        let (form, right, shape): (_, _, &[usize]) = match groups {
+            Some(groups) if right.rank() == 2 => {
+                (Form::Depth, right, &[groups.tensor().numel(), depth, cols])
+            }
+            _ if has_dense_columns(right) => (Form::RowsTransposed, &flip(right)?, &[rows, cols]),
+            _ => (Form::Rows, right, &[rows, cols]),
+        };
+        let groups = groups.map(|groups| Ok((contiguous(ctx, groups.tensor())?, groups.are_offsets())));
+        Ok(Pass {
+            form,
+            left: with_dense_rows(ctx, left)?,
+            right: with_dense_rows(ctx, right)?,
+            out: ctx.empty(shape, left.dtype())?,
+            groups: groups.transpose()?,
+            second: None,
+            bias: None,
+        })
     }
-    Ok(pass.out)
+
+    /// Adds a second product and a bias. Only the CPU and Hopper's kernel do that, and only for operands that are
+    /// not empty.
+    pub fn plus(self, ctx: &Context, [left, right]: &[Tensor; 2], bias: Option<&Tensor>) -> Result<Pass> {
+        let right = if self.form == Form::RowsTransposed { &flip(right)? } else { right };
+        let second = Some([with_dense_rows(ctx, left)?, with_dense_rows(ctx, right)?]);
+        Ok(Pass { second, bias: bias.map(|bias| contiguous(ctx, bias)).transpose()?, ..self })
+    }
+
+    pub fn run(self, ctx: &Context) -> Result<Tensor> {
+        match ctx.backend() {
+            Backend::Cpu => cpu::run(ctx, &self)?,
+            Backend::Cuda(stream) => cuda::run(ctx, stream, &self)?,
+            Backend::Ascend(stream) => ascend::run(Queue::new(ctx, stream), &self)?,
+        }
+        Ok(self.out)
+    }
+
+    fn groups(&self) -> Option<Groups<'_>> {
+        self.groups.as_ref().map(|(sizes, are_offsets)| Groups::new(sizes, *are_offsets))
+    }
+
+    fn count(&self) -> usize {
+        self.groups().map_or(1, |groups| groups.tensor().numel())
+    }
 }
 
 fn has_dense_columns(matrices: &Tensor) -> bool {
-    matrices.strides()[1] == 1 && matrices.strides()[2] != 1
+    matches!(matrices.strides(), [.., 1, across] if *across != 1)
 }
 
 /// On a GPU, rows are fetched in whole chunks of 16 bytes, so a copy is padded to those.
-fn with_dense_rows(ctx: &Context, input: &Tensor) -> Result<Tensor> {
+pub(crate) fn with_dense_rows(ctx: &Context, input: &Tensor) -> Result<Tensor> {
     let (chunk, last) = (ctx.widest_pack(input.dtype()), input.rank() - 1);
     let (mut padded, mut strides) = (dims(input.shape()), dims(input.strides()));
     (padded[last], strides[last]) = (padded[last].next_multiple_of(chunk), 1);

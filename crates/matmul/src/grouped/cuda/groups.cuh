@@ -10,6 +10,7 @@ struct alignas(16) Job { int group, tile, begin, end; };
 
 struct Problem {
     // A ticket counter; then, for each group and for the rows left over, its first row and its first tile.
+    // Null for groups of one size, which cover all rows.
     int* index;
     T* out;
     // The left operand is `rows` × `width`. The result has `cols` columns.
@@ -21,6 +22,11 @@ struct Problem {
     DEVICE int down(int group_rows) const { return ((FORM == DEPTH ? int(width) : group_rows) + TILE_ROWS - 1) / TILE_ROWS; }
 
     DEVICE Job job(int tile) const {
+        if (!index) {
+            const int size = (int(rows) + 32 * int(groups) - 1) / (32 * int(groups)) * 32, each = down(size) * across();
+            const int group = tile / each;
+            return {group < groups ? group : -1, tile % each, min(group * size, int(rows)), min((group + 1) * size, int(rows))};
+        }
         if (tile >= first_tile(groups + (FORM != DEPTH))) return {-1};
         int group = 0;
         if constexpr (FORM == DEPTH) group = tile / (down(0) * across());

@@ -4,9 +4,14 @@
 //
 // An operand whose rows are grouped is mapped as [first row, 64 rows, columns]. A panel of fewer rows is asked for
 // from a negative row, so it gets zeros and then those rows, and never another group's.
+//
+// The sums may start with a second product, of depth SECOND, and end with a bias.
 
 constexpr int CLUSTER = CLUSTER_ROWS * CLUSTER_COLS, PANEL_BYTES = 64 * 128, CONSUMER_WARPS = 8;
+constexpr int SECOND_STEPS = (SECOND + 63) / 64;
 static_assert(TILE_ROWS == 128 * CLUSTER_ROWS && TILE_COLS == 256 * CLUSTER_COLS && THREADS == 32 * (CONSUMER_WARPS + 2));
+
+struct Operands { TensorMap left, right; };
 
 struct Shared {
     struct Stage { char left[2][PANEL_BYTES], right[4][PANEL_BYTES]; } stages[STAGES];
@@ -50,11 +55,12 @@ struct Part {
 DEVICE int missing_rows(int rows) { return 64 - min(max(rows, 0), 64); }
 
 // Draws the next tile once the cluster has begun the last. Tiles differ in cost, and a fixed share of them for each
-// cluster takes a sixth longer.
+// cluster takes a sixth longer. Without groups they do not.
 DEVICE void schedule(const Problem& problem) {
     for (int round = 0;; round++) {
         shared().job_taken.wait(round % 2 ^ 1);
-        const Job job = problem.job(round == 0 ? blockIdx.x / CLUSTER : gridDim.x / CLUSTER + atomicAdd(problem.index, 1));
+        const int own = blockIdx.x / CLUSTER, clusters = gridDim.x / CLUSTER;
+        const Job job = problem.job(round > 0 && problem.index ? clusters + atomicAdd(problem.index, 1) : round * clusters + own);
         UNROLL for (int block = 0; block < CLUSTER; block++) {
             shared().job_posted.expect_in(block, sizeof(Job));
             shared().job_posted.send(block, &shared().job, make_uint4(job.group, job.tile, job.begin, job.end));
@@ -76,7 +82,7 @@ template <int SHARERS> DEVICE void copy_panel(char* to, const TensorMap& map, in
 #undef COPY
 }
 
-DEVICE void produce(const Problem& problem, const TensorMap& left, const TensorMap& right) {
+DEVICE void produce(const Problem& problem, const Operands& first, const Operands& second) {
     const int down = block_rank() % CLUSTER_ROWS, across = block_rank() / CLUSTER_ROWS;
     const u16 same_rows = (CLUSTER_COLS == 1 ? 1 : 1 + (1 << CLUSTER_ROWS)) << down;
     const u16 same_cols = ((1 << CLUSTER_ROWS) - 1) << (across * CLUSTER_ROWS);
@@ -87,7 +93,9 @@ DEVICE void produce(const Problem& problem, const TensorMap& left, const TensorM
         const auto grouped = [&](int col, int row) {
             return make_int3(col, -missing_rows(job.end - job.begin - row), job.begin + row);
         };
-        for (int depth = 0; depth < part.steps * 64; depth += 64, cursor.advance()) {
+        for (int step = -SECOND_STEPS; step < part.steps; step++, cursor.advance()) {
+            const auto& [left, right] = step < 0 ? second : first;
+            const int depth = (step < 0 ? step + SECOND_STEPS : step) * 64;
             auto& stage = shared().stages[cursor.stage];
             Barrier& filled = shared().filled[cursor.stage];
             shared().emptied[cursor.stage].wait(cursor.parity ^ 1);
@@ -130,7 +138,7 @@ DEVICE void store_panels(const TensorMap& out, const Part& part, int row, const 
     }
 }
 
-DEVICE void consume(const Problem& problem, const TensorMap& out) {
+DEVICE void consume(const Problem& problem, const TensorMap& out, const T* bias) {
     constexpr bool LEFT_TRANSPOSED = FORM == DEPTH, RIGHT_TRANSPOSED = FORM != ROWS_TRANSPOSED;
     // Through a shuffle, so that the compiler knows it to be the same across the warp.
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
@@ -143,28 +151,37 @@ DEVICE void consume(const Problem& problem, const TensorMap& out) {
     for (int round = 0; part.take(problem, round, lane == 0); round++) {
         const int top = part.top(warp / 4), rows = problem.out_rows(part.job) - top;
         if (rows <= 0) {
-            for (int step = 0; step < part.steps; step++, cursor.advance()) {
+            for (int step = -SECOND_STEPS; step < part.steps; step++, cursor.advance()) {
                 shared().filled[cursor.stage].wait(cursor.parity);
                 release(cursor.stage);
             }
             continue;
         }
         int previous = 0;
-        for (int step = 0; step < part.steps; step++, previous = cursor.stage, cursor.advance()) {
+        const auto take_step = [&](int depth, bool adds) {
             const auto& stage = shared().stages[cursor.stage];
             shared().filled[cursor.stage].wait(cursor.parity);
             begin_products();
             UNROLL for (int i = 0; i < 4; i++)
-                multiply_async<LEFT_TRANSPOSED, RIGHT_TRANSPOSED>(
-                    sums, describe(stage.left[warp / 4], i * (LEFT_TRANSPOSED ? 16 * 128 : 32), PANEL_BYTES),
-                    describe(stage.right[0], i * (RIGHT_TRANSPOSED ? 16 * 128 : 32), PANEL_BYTES), i > 0 || step > 0);
+                if (16 * i < depth)
+                    multiply_async<LEFT_TRANSPOSED, RIGHT_TRANSPOSED>(
+                        sums, describe(stage.left[warp / 4], i * (LEFT_TRANSPOSED ? 16 * 128 : 32), PANEL_BYTES),
+                        describe(stage.right[0], i * (RIGHT_TRANSPOSED ? 16 * 128 : 32), PANEL_BYTES), i > 0 || adds);
             end_products();
             await_products<1>();
-            if (step > 0) release(previous);
-        }
+            if (adds) release(previous);
+            previous = cursor.stage;
+            cursor.advance();
+        };
+        UNROLL for (int step = 0; step < SECOND_STEPS; step++) take_step(SECOND - 64 * step, step > 0);
+        for (int step = 0; step < part.steps; step++) take_step(64, step > 0 || SECOND > 0);
         await_products<0>();
         pin(sums);
         release(previous);
+
+        if (SECOND > 0 && bias)
+            UNROLL for (int i = 0; i < 128; i++)
+                sums[i] += widen(bias[min(part.corner.y + i / 4 * 8 + lane % 4 * 2 + i % 2, int(problem.cols) - 1)]);
 
         // Negative where a short panel's zeros lie.
         const int first = warp % 4 * 16 - (FORM == DEPTH ? 0 : missing_rows(rows));
@@ -181,8 +198,8 @@ DEVICE void consume(const Problem& problem, const TensorMap& out) {
 }
 
 KERNEL(THREADS, 1)
-grouped_matmul(const __grid_constant__ Problem problem, const __grid_constant__ TensorMap left,
-               const __grid_constant__ TensorMap right, const __grid_constant__ TensorMap out) {
+grouped_matmul(const __grid_constant__ Problem problem, const __grid_constant__ Operands first,
+               const __grid_constant__ Operands second, const __grid_constant__ TensorMap out, const T* bias) {
     if (threadIdx.x == 0) {
         for (Barrier& barrier : shared().filled) barrier.init(1);
         for (Barrier& barrier : shared().emptied) barrier.init(CONSUMER_WARPS * CLUSTER);
@@ -192,8 +209,8 @@ grouped_matmul(const __grid_constant__ Problem problem, const __grid_constant__ 
     announce_barriers();
     await_cluster();
     await_earlier_kernels();
-    if (threadIdx.x < 32 * CONSUMER_WARPS) consume(problem, out);
-    else if (threadIdx.x == 32 * CONSUMER_WARPS) produce(problem, left, right);
+    if (threadIdx.x < 32 * CONSUMER_WARPS) consume(problem, out, bias);
+    else if (threadIdx.x == 32 * CONSUMER_WARPS) produce(problem, first, second);
     else if (threadIdx.x == 32 * (CONSUMER_WARPS + 1) && block_rank() == 0) schedule(problem);
     // A block's barriers must outlive the others' arrivals on them.
     __syncwarp();

@@ -1,14 +1,18 @@
 use std::sync::Arc;
 
 use backfuse_cuda::{Arg, Grid, MATRIX_UNITS, Program, Source, Specs, Stream, TensorMap};
-use backfuse_elementwise::fill;
+use backfuse_elementwise::{contiguous, fill};
 use backfuse_tensor::{Context, DType, Result, Tensor};
 
-use super::{Form, OP, Pass, bad_group};
+use super::{Form, Groups, OP, Pass, bad_group};
 
-const GROUPS: (&str, &str) = ("groups.cuh", include_str!("groups.cuh"));
-static PORTABLE: Source = Source(&[MATRIX_UNITS, GROUPS, ("portable.cu", include_str!("portable.cu"))]);
+pub(crate) const GROUPS: (&str, &str) = ("groups.cuh", include_str!("groups.cuh"));
+pub(crate) const SLAB: (&str, &str) = ("slab.cuh", include_str!("slab.cuh"));
+static PORTABLE: Source = Source(&[MATRIX_UNITS, GROUPS, SLAB, ("portable.cu", include_str!("portable.cu"))]);
 static HOPPER: Source = Source(&[MATRIX_UNITS, GROUPS, ("hopper.cu", include_str!("hopper.cu"))]);
+
+/// A second product's steps are unrolled.
+const DEEPEST_SECOND: usize = 512;
 
 struct Plan {
     program: Program,
@@ -20,18 +24,20 @@ struct Plan {
 }
 
 impl Plan {
-    fn new(specs: Specs, form: Form, [dtype, index]: [DType; 2]) -> Plan {
+    /// `index` is the dtype of the groups, if there are any, and `second` the depth of a second product.
+    fn new(specs: Specs, form: Form, dtype: DType, index: Option<DType>, second: usize) -> Plan {
         let (plan, stages) = if specs.wgmma && dtype != DType::F32 {
             // A pair of blocks that split the columns wastes less on a group's last rows.
-            let [down, across] = if form == Form::Depth { [2usize, 1] } else { [1, 2] };
-            let program = Program::new(&HOPPER).number("CLUSTER_ROWS", down).number("CLUSTER_COLS", across);
+            let [down, across] = if form == Form::Depth || index.is_none() { [2usize, 1] } else { [1, 2] };
+            let program = (Program::new(&HOPPER).number("CLUSTER_ROWS", down).number("CLUSTER_COLS", across))
+                .number("SECOND", second.next_multiple_of(16));
             let (tile, cluster) = ([128 * down, 256 * across], Some(down * across));
             (Plan { program, tile, threads: 320, shared_memory: 225 << 10, cluster }, 4)
         } else {
             let program = Program::new(&PORTABLE);
             (Plan { program, tile: [128; 2], threads: 256, shared_memory: 60 << 10, cluster: None }, 3usize)
         };
-        let program = (plan.program.dtype("T", dtype).dtype("Index", index))
+        let program = (plan.program.dtype("T", dtype).dtype("Index", index.unwrap_or(DType::I32)))
             .number("FORM", form as usize)
             .number("TILE_ROWS", plan.tile[0])
             .number("TILE_COLS", plan.tile[1])
@@ -42,26 +48,74 @@ impl Plan {
     }
 }
 
-/// A program for each regime of this crate's device code.
+/// A program for each regime of this module's device code.
 pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
-    let regimes = [(Form::Rows, DType::I32), (Form::RowsTransposed, DType::I64), (Form::Depth, DType::I32)];
-    regimes.map(|(form, index)| Plan::new(specs, form, [dtype, index]).program).into()
+    let regimes = [
+        (Form::Rows, Some(DType::I32), 0),
+        (Form::RowsTransposed, Some(DType::I64), 0),
+        (Form::Depth, Some(DType::I32), 0),
+        (Form::RowsTransposed, None, 80),
+    ];
+    regimes.map(|(form, index, second)| Plan::new(specs, form, dtype, index, second).program).into()
+}
+
+/// Whether our kernel takes a second product of this depth, and with no groups is quicker than two of the vendor's.
+/// It is not where its large tiles would leave much of the card idle.
+pub(crate) fn suits_two_products(
+    stream: &Stream,
+    dtype: DType,
+    second: usize,
+    ungrouped: Option<[usize; 2]>,
+) -> bool {
+    let specs = stream.gpu().specs();
+    let Plan { tile, cluster: Some(cluster), .. } = Plan::new(specs, Form::Rows, dtype, None, 0) else {
+        return false;
+    };
+    let fills_the_card = |[rows, cols]: [usize; 2]| {
+        let slots =
+            (rows.div_ceil(tile[0]) * cols.div_ceil(tile[1])).next_multiple_of(specs.processors / cluster);
+        rows.max(cols) < 1 << 30 && 4 * rows * cols >= 3 * slots * tile[0] * tile[1]
+    };
+    second <= DEEPEST_SECOND && ungrouped.is_none_or(fills_the_card) && std::env::var_os("VENDOR").is_none()
+}
+
+/// Checks the groups and numbers the tiles of `program`'s `Problem`, which has these sizes. After a bad group,
+/// `out` is NaN.
+pub(crate) fn index_groups(
+    ctx: &Context,
+    stream: &Arc<Stream>,
+    program: &Program,
+    groups: Groups<'_>,
+    sizes: [usize; 4],
+    out: Option<&Tensor>,
+) -> Result<Tensor> {
+    let (index, given) = (ctx.empty(&[2 * sizes[0] + 5], DType::I32)?, contiguous(ctx, groups.tensor())?);
+    let args: &[&dyn Arg] = &[
+        &([index.address_mut(stream)?, Tensor::optional_address_mut(out, stream)?], sizes),
+        &given.address(stream)?,
+        &groups.are_offsets(),
+        &out.map_or(0, Tensor::numel),
+        &stream.explained_fault_site(OP, bad_group),
+    ];
+    // SAFETY: the groups are contiguous, and the index has room for them and for the rows left over.
+    unsafe { stream.launch(program, c"index_groups", Grid::early(1, 256), args) }.map(|()| index)
 }
 
 pub(super) fn run(ctx: &Context, stream: &Arc<Stream>, pass: &Pass) -> Result<()> {
-    let (Pass { form, left, right, out, groups, are_offsets }, specs) = (pass, stream.gpu().specs());
-    let (plan, count) = (Plan::new(specs, *form, [left.dtype(), groups.dtype()]), groups.numel());
+    let (Pass { form, left, right, out, second, bias, .. }, specs) = (pass, stream.gpu().specs());
+    let (groups, count) = (pass.groups(), pass.count());
+    let second_depth = second.as_ref().map_or(0, |[left, _]| left.shape()[1]);
+    let plan =
+        Plan::new(specs, *form, left.dtype(), groups.map(|groups| groups.tensor().dtype()), second_depth);
     let ([rows, width], cols) = ([0, 1].map(|axis| left.shape()[axis]), out.shape()[out.rank() - 1]);
     let is_trivial = left.numel() == 0 || right.numel() == 0 || out.numel() == 0;
     if is_trivial {
         fill(ctx, out, 0.0)?;
     }
-    let index = ctx.empty(&[2 * count + 5], DType::I32)?;
-    let problem = ([index.address_mut(stream)?, out.address_mut(stream)?], [count, rows, width, cols]);
-    let (given, fault) = (groups.address(stream)?, stream.explained_fault_site(OP, bad_group));
-    let args: &[&dyn Arg] = &[&problem, &given, are_offsets, &out.numel(), &fault];
-    // SAFETY: the groups are contiguous, and the index has room for them and for the rows left over.
-    unsafe { stream.launch(&plan.program, c"index_groups", Grid::early(1, 256), args) }?;
+    let sizes = [count, rows, width, cols];
+    let index = groups
+        .map(|groups| index_groups(ctx, stream, &plan.program, groups, sizes, Some(out)))
+        .transpose()?;
     if is_trivial {
         return Ok(());
     }
@@ -73,34 +127,31 @@ pub(super) fn run(ctx: &Context, stream: &Arc<Stream>, pass: &Pass) -> Result<()
         (rows / plan.tile[0] + count + 1).min(rows)
     };
     let most_tiles = down * cols.div_ceil(plan.tile[1]);
-    let launch = |blocks, operands: [&dyn Arg; 3]| {
+    let problem = ([Tensor::optional_address_mut(index.as_ref(), stream)?, out.address_mut(stream)?], sizes);
+    let launch = |blocks, args: &[&dyn Arg]| {
         let grid = Grid {
             shared_memory: plan.shared_memory,
             cluster: plan.cluster.unwrap_or(1),
             ..Grid::early(blocks, plan.threads)
         };
         // SAFETY: rows are dense and aligned to 16 bytes, and the kernel takes only groups that have been checked.
-        unsafe {
-            stream.launch(
-                &plan.program,
-                c"grouped_matmul",
-                grid,
-                &[&problem, operands[0], operands[1], operands[2]],
-            )
-        }
+        unsafe { stream.launch(&plan.program, c"grouped_matmul", grid, args) }
     };
     let Some(cluster) = plan.cluster else {
         let right_rows = (right.address(stream)?, right.strides()[right.rank() - 2]);
-        return launch(most_tiles, [&left.rows_arg(stream)?, &right_rows, &right.strides()[0]]);
+        return launch(most_tiles, &[&problem, &left.rows_arg(stream)?, &right_rows, &right.strides()[0]]);
     };
+    let maps = |[left, right]: [&Tensor; 2]| {
+        let right = if *form == Form::Depth { windows(stream, right) } else { matrices(stream, right, 64) };
+        Ok([windows(stream, left)?, right?])
+    };
+    let (first, second) =
+        (maps([left, right])?, second.as_ref().map(|second| maps(second.each_ref())).transpose()?);
     // The kernel stores by itself if the result's rows are not aligned, and then any map will do.
-    let results = if cols.is_multiple_of(8) { out } else { left };
-    let maps = [
-        windows(stream, left)?,
-        if *form == Form::Depth { windows(stream, right)? } else { matrices(stream, right, 64)? },
-        matrices(stream, results, 16)?,
-    ];
-    launch(most_tiles.min(specs.processors / cluster) * cluster, [&maps[0], &maps[1], &maps[2]])
+    let results = matrices(stream, if cols.is_multiple_of(8) { out } else { left }, 16)?;
+    let bias = Tensor::optional_address(bias.as_ref(), stream)?;
+    let blocks = most_tiles.min(specs.processors / cluster) * cluster;
+    launch(blocks, &[&problem, &first, second.as_ref().unwrap_or(&first), &results, &bias])
 }
 
 /// A matrix as the 64 rows from each of its rows on. The kernel asks only for rows that exist.

@@ -1,0 +1,130 @@
+//! The products that a layer is made of, each by the best means that the device has.
+
+use backfuse_elementwise::{accumulate, add, copy, fill, scale};
+use backfuse_tensor::{Backend, Context, DType, Result, Tensor};
+
+use super::cuda;
+use crate::{
+    Destination, Epilogue, flip,
+    grouped::{self, Groups, Pass},
+    product, product_into,
+};
+
+/// With groups, a right operand or a result that has a weight's shape has a matrix for each group.
+pub(super) struct Products<'a> {
+    pub ctx: &'a Context,
+    pub groups: Option<Groups<'a>>,
+}
+
+/// `out [rows, rank] = scale · wide · factor [width, rank]`.
+pub(super) struct Projection {
+    pub factor: Tensor,
+    pub scale: f32,
+    pub out: Tensor,
+}
+
+/// `sums [width, rank] += wideᵀ · thin [rows, rank]`. The sums are f32, and they or their transpose are contiguous.
+pub(super) struct Reduction {
+    pub thin: Tensor,
+    pub sums: Tensor,
+}
+
+pub(super) fn can_add_into(sums: &Tensor, operand: &Tensor) -> bool {
+    sums.dtype() == DType::F32 && sums.is_contiguous() && !sums.shares_storage(operand)
+}
+
+impl Products<'_> {
+    /// `left · right`, plus a second such product and a bias.
+    pub fn sum(
+        &self,
+        [left, right]: [&Tensor; 2],
+        second: Option<&[Tensor; 2]>,
+        bias: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let (ctx, shape) = (self.ctx, [left.shape()[0], right.shape()[right.rank() - 1]]);
+        let has_work = left.numel() > 0 && right.numel() > 0;
+        let is_fused = match ctx.backend() {
+            Backend::Cpu => true,
+            Backend::Cuda(stream) => {
+                let depth = second.map_or(0, |[left, _]| left.shape()[1]);
+                grouped::cuda::suits_two_products(
+                    stream,
+                    left.dtype(),
+                    depth,
+                    self.groups.is_none().then_some(shape),
+                )
+            }
+            Backend::Ascend(_) => false,
+        };
+        if let Some(second) = second.filter(|_| is_fused && has_work) {
+            return Pass::new(ctx, left, right, self.groups)?.plus(ctx, second, bias)?.run(ctx);
+        }
+        if self.groups.is_some() {
+            let out = self.plain(left, right)?;
+            return second.map_or(Ok(out.clone()), |[left, right]| add(ctx, &out, &self.plain(left, right)?));
+        }
+        let (out, mut epilogue) =
+            (ctx.empty(&shape, left.dtype())?, bias.map_or(Epilogue::None, Epilogue::Bias));
+        if !has_work {
+            return bias.map_or_else(|| fill(ctx, &out, 0.0), |bias| copy(ctx, &out, bias)).map(|()| out);
+        }
+        // The small one first, since the large one has the time to read what it adds to.
+        for [left, right] in second.map(<[_; 2]>::each_ref).into_iter().chain([[left, right]]) {
+            self.write(left, right, &out, std::mem::replace(&mut epilogue, Epilogue::Accumulate))?;
+        }
+        Ok(out)
+    }
+
+    /// The products of `wide [rows, width]` with matrices of a few columns, whose cost is that of reading it.
+    pub fn thin(
+        &self,
+        wide: &Tensor,
+        projection: Option<Projection>,
+        reduction: Option<Reduction>,
+    ) -> Result<()> {
+        if let Backend::Cuda(stream) = self.ctx.backend()
+            && let Some(plan) = cuda::Thin::new(wide, projection.as_ref(), reduction.as_ref())
+        {
+            return plan.run(self, stream, wide, projection.as_ref(), reduction.as_ref());
+        }
+        if let Some(Projection { factor, scale: by, out }) = projection {
+            copy(self.ctx, &out, &scale(self.ctx, &self.plain(wide, &factor)?, by)?)?;
+        }
+        match reduction {
+            Some(Reduction { thin, sums }) if sums.is_contiguous() => self.add_outer(wide, &thin, &sums),
+            Some(Reduction { thin, sums }) => self.add_outer(&thin, wide, &flip(&sums)?),
+            None => Ok(()),
+        }
+    }
+
+    /// `leftᵀ · right`, for two matrices with the same rows.
+    pub fn outer(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+        if self.groups.is_some() { self.plain(left, right) } else { self.plain(&flip(left)?, right) }
+    }
+
+    /// Adds [`Products::outer`] to contiguous f32 `sums`, unless the device has an unreported bad index.
+    pub fn add_outer(&self, left: &Tensor, right: &Tensor, sums: &Tensor) -> Result<()> {
+        let (ctx, in_place) = (self.ctx, || self.write(&flip(left)?, right, sums, Epilogue::Accumulate));
+        match ctx.backend() {
+            _ if self.groups.is_some() => accumulate(ctx, sums, &self.outer(left, right)?),
+            _ if left.numel() == 0 || right.numel() == 0 => Ok(()),
+            Backend::Cpu => in_place(),
+            Backend::Cuda(stream) => cuda::unless_faulted(ctx, stream, sums, in_place),
+            Backend::Ascend(_) => {
+                accumulate(ctx, sums, &product(ctx, &flip(left)?, right, DType::F32, Default::default())?)
+            }
+        }
+    }
+
+    fn plain(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+        match self.groups {
+            Some(_) => Pass::new(self.ctx, left, right, self.groups)?.run(self.ctx),
+            None => product(self.ctx, left, right, left.dtype(), Default::default()),
+        }
+    }
+
+    fn write(&self, left: &Tensor, right: &Tensor, out: &Tensor, epilogue: Epilogue<'_>) -> Result<()> {
+        let to = Destination { out, epilogue, workspace: usize::MAX };
+        product_into(self.ctx, left, right, to, Default::default())
+    }
+}
