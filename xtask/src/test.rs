@@ -109,7 +109,16 @@ fn stand_in_checks(full: bool, xtask: impl Fn(&[&str]) -> Command) -> Vec<Comman
         parity(if full { "100" } else { "10" }),
         xtask(&["support", "--check"]),
         test(&["suite", "isolated"], &skips),
-        test(&["program"], &["all_weights_train_alike", "a_deterministic_run"]),
+        test(
+            &["program"],
+            &[
+                "all_weights_train_alike",
+                "a_deterministic_run",
+                "a_flat_step",
+                "a_group_of_one",
+                "two_ranks_match",
+            ],
+        ),
     ];
     if full {
         let [mut composed, mut cut_small] = ["10"; 2].map(parity);

@@ -2,6 +2,7 @@
 
 pub mod data;
 pub mod model;
+pub mod run;
 mod source;
 pub mod train;
 

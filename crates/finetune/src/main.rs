@@ -4,7 +4,7 @@ mod commands;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use tracing_subscriber::{EnvFilter, fmt::format::FmtSpan};
 
 /// Evaluate and fine-tune Llama-style language models
@@ -15,7 +15,7 @@ enum Command {
     Devices,
     /// Print a model's mean loss on a text file
     Eval(commands::eval::Options),
-    /// Train a LoRA adapter, or all weights, on a text file
+    /// Train a LoRA adapter, or all weights
     Finetune(commands::finetune::Options),
 }
 
@@ -26,16 +26,20 @@ fn main() -> ExitCode {
         .with_span_events(FmtSpan::CLOSE)
         .with_writer(std::io::stderr)
         .init();
-    let outcome = match Command::parse() {
+    let (matches, mut status) = (Command::command().get_matches(), ExitCode::SUCCESS);
+    let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Devices => commands::devices(),
         Command::Eval(options) => commands::eval::run(&options),
-        Command::Finetune(options) => commands::finetune::run(&options),
+        Command::Finetune(options) => {
+            let flags = matches.subcommand_matches("finetune").expect("it is the subcommand");
+            commands::finetune::run(options, flags).map(|ended| status = ended)
+        }
     };
     outcome.and_then(|()| Ok(backfuse::ascend::shutdown()?)).map_or_else(
         |error| {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         },
-        |()| ExitCode::SUCCESS,
+        |()| status,
     )
 }

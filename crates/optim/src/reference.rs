@@ -2,7 +2,7 @@
 
 use backfuse_tensor::{Real, Result};
 
-use crate::Options;
+use crate::{Options, clip::EPS};
 
 /// One weight, before rounding, after a step with each of `grads`.
 pub fn adamw(mut weight: Real, grads: &[Real], options: &Options) -> Result<Real> {
@@ -20,4 +20,12 @@ pub fn adamw(mut weight: Real, grads: &[Real], options: &Options) -> Result<Real
         weight = decayed - lr * unbiased_mean / (unbiased_square.sqrt() + Real::exact(options.eps));
     }
     Ok(weight)
+}
+
+/// Shrinks `grad` so that, times `grad_scale`, its norm is at most `largest`.
+pub fn clip(grad: &mut [Real], grad_scale: f32, largest: f32) {
+    let norm = grad.iter().map(|&value| value * value).sum::<Real>().sqrt() * Real::exact(grad_scale);
+    let factor = Real::exact(largest) / (norm + Real::exact(EPS));
+    let factor = Real { value: factor.value.min(1.0), ..factor };
+    grad.iter_mut().for_each(|value| *value = *value * factor);
 }

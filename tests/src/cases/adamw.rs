@@ -1,8 +1,8 @@
 use backfuse::{
     AdamWOptions, Context, DType, Result, Scalar, Tensor, Var,
     ops::{
-        elementwise::cast,
-        optim::{State, adamw, reference},
+        elementwise::{cast, full},
+        optim::{Clipping, State, adamw, adamw_and_zero_grad, clip, reference},
     },
 };
 use backfuse_core::Real;
@@ -16,6 +16,9 @@ use crate::{
 
 const STEPS: usize = 3;
 
+/// Long gradients are above it, and short ones below.
+const LARGEST_NORM: f32 = 8.0;
+
 pub const OP: Op = Op {
     name: "adamw",
     cases: |dtype| {
@@ -27,10 +30,13 @@ pub const OP: Op = Op {
             weight_decay: 0.01,
             grad_scale: 1.0,
             lr_on_device: false,
+            clipped: false,
         };
         all([
             base,
             Steps { count: 0, ..base },
+            Steps { clipped: true, ..base },
+            Steps { count: 70_001, grad: DType::F32, grad_scale: 0.25, clipped: true, ..base },
             Steps {
                 count: 70_001,
                 grad: DType::F32,
@@ -42,10 +48,10 @@ pub const OP: Op = Op {
         ])
     },
     arbitrary: |dtype| {
-        let case = move |(count, grad, lr, weight_decay, grad_scale, lr_on_device)| {
-            shared(Steps { count, dtype, grad, lr, weight_decay, grad_scale, lr_on_device })
+        let case = move |(count, grad, lr, weight_decay, grad_scale, lr_on_device, clipped)| {
+            shared(Steps { count, dtype, grad, lr, weight_decay, grad_scale, lr_on_device, clipped })
         };
-        (size(300), same_or_f32(dtype), 1e-4..0.3f32, 0.0..0.5f32, 0.01..2.0f32, any::<bool>())
+        (size(300), same_or_f32(dtype), 1e-4..0.3f32, 0.0..0.5f32, 0.01..2.0f32, any::<bool>(), any::<bool>())
             .prop_map(case)
             .boxed()
     },
@@ -61,6 +67,8 @@ struct Steps {
     weight_decay: f32,
     grad_scale: f32,
     lr_on_device: bool,
+    /// Each step is clipped, zeroes its gradient, and follows one that must be skipped.
+    clipped: bool,
 }
 
 impl Steps {
@@ -94,17 +102,43 @@ impl Case for Steps {
         }
         let weights = cast(&ctx, inputs[0].value(), self.dtype)?;
         let state = State::new(&ctx, &weights)?;
+        let mut outputs = vec![weights.clone()];
         for (step, grad) in inputs.iter().enumerate().skip(1) {
-            adamw(&ctx, &weights, grad.value(), &state, &Scalar::Host(step as f32), &options)?;
+            let (step, grad) = (Scalar::Host(step as f32), grad.value());
+            if !self.clipped {
+                adamw(&ctx, &weights, grad, &state, &step, &options)?;
+                continue;
+            }
+            let spoilt = full(
+                &ctx,
+                grad.shape(),
+                self.grad,
+                if outputs.len() == 1 { f32::NAN } else { f32::INFINITY },
+            )?;
+            let grad = cast(&ctx, grad, self.grad)?;
+            for grad in [&spoilt, &grad] {
+                let Clipping { grad_scale, taken, .. } = clip(&ctx, grad, &options.grad_scale, LARGEST_NORM)?;
+                let options = AdamWOptions { grad_scale: grad_scale.into(), ..options.clone() };
+                adamw_and_zero_grad(&ctx, &weights, grad, &state, &step, &options)?;
+                outputs.extend([grad.clone(), taken]);
+            }
         }
-        Ok(vec![weights.into()])
+        Ok(outputs.into_iter().map(Var::from).collect())
     }
 
     fn reference(&self, inputs: &[Vec<Real>], _: &[Vec<Real>]) -> Expected {
+        let mut grads = inputs[1..].to_vec();
+        if self.clipped {
+            grads.iter_mut().for_each(|grad| reference::clip(grad, self.grad_scale, LARGEST_NORM));
+        }
         let weight = |at: usize| {
-            let grads: Vec<_> = inputs[1..].iter().map(|grad| grad[at]).collect();
+            let grads: Vec<_> = grads.iter().map(|grad| grad[at]).collect();
             reference::adamw(inputs[0][at], &grads, &self.options()).expect("host numbers")
         };
-        Expected { outputs: vec![rounded((0..self.count).map(weight), self.dtype)], grads: Vec::new() }
+        let mut outputs = vec![rounded((0..self.count).map(weight), self.dtype)];
+        for is_finite in [self.count == 0, true].repeat(if self.clipped { STEPS } else { 0 }) {
+            outputs.extend([vec![Real::exact(0.0); self.count], vec![Real::exact(is_finite)]]);
+        }
+        Expected { outputs, grads: Vec::new() }
     }
 }

@@ -8,11 +8,11 @@ pub use evaluate::evaluate;
 pub use pass::{Pass, Recompute};
 pub use report::{Pending, Requests, StepReport};
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
 use backfuse::{
-    AdamWOptions, Context, DType, Device, FlatAdamW, Tensor,
+    AdamWOptions, Context, DType, Device, FlatAdamW, Tensor, Var,
     ops::elementwise::{fill, full},
     shard::Collectives,
 };
@@ -62,7 +62,7 @@ impl Trainer {
     /// Unfreezes what is to be trained.
     pub fn new(mut model: Model, options: Options) -> Result<Trainer> {
         let Options { weight_decay, largest_norm, recompute, group } = options;
-        let trained = &mut model.lora.as_mut().map_or(&mut model.weights, |lora| &mut lora.weights).0;
+        let trained = trained(&mut model);
         let is_f16 = trained.values().any(|weight| weight.dtype() == DType::F16);
         let mut optimiser =
             FlatAdamW::new(trained.values_mut(), AdamWOptions { weight_decay, ..Default::default() })?;
@@ -117,6 +117,17 @@ impl Trainer {
         self.tally.finish(&ctx, &self.optimiser.step()?)
     }
 
+    /// Whether a step has ended by the time [`Trainer::step`] returns, so that queueing the next gains nothing.
+    pub fn waits(&self) -> bool {
+        self.device() == Device::Cpu || self.loss_scale > 1.0
+    }
+
+    /// The trained model, frozen again, without its gradients and the optimiser's state.
+    pub fn into_model(mut self) -> Model {
+        trained(&mut self.model).values_mut().for_each(|weight| *weight = weight.detach());
+        self.model
+    }
+
     /// Where the model is.
     pub fn device(&self) -> Device {
         self.lr.device()
@@ -142,7 +153,11 @@ impl Trainer {
     }
 
     /// This rank, and the number of ranks.
-    fn place(&self) -> (usize, usize) {
+    pub fn place(&self) -> (usize, usize) {
         self.group.as_ref().map_or((0, 1), |group| (group.rank(), group.size()))
     }
+}
+
+fn trained(model: &mut Model) -> &mut BTreeMap<String, Var> {
+    &mut model.lora.as_mut().map_or(&mut model.weights, |lora| &mut lora.weights).0
 }

@@ -1,10 +1,15 @@
-use backfuse::{DType, Device};
+use std::sync::Arc;
+
+use backfuse::{
+    DType, Device,
+    shard::{Collectives, Hccl, Nccl, NcclId},
+};
 use backfuse_finetune::{
     data::{Corpus, SAMPLE},
-    train::Trainer,
+    train::{Options, Pending, Trainer},
 };
 
-use crate::tiny;
+use crate::{assert_close, tiny};
 
 fn losses(dtype: DType, device: Device) -> impl Iterator<Item = f32> {
     let corpus = Corpus::new(SAMPLE.bytes().map(i32::from).collect(), 96).unwrap();
@@ -52,4 +57,54 @@ fn each_token_is_predicted_once_in_a_pass() {
     pairs.sort_unstable();
     assert_eq!(pairs, (0..10).map(|id| (id, id + 1)).collect::<Vec<_>>());
     assert_eq!((batch.shape, batch.tokens()), ([3, 4], 10));
+}
+
+/// The losses and gradient norms of four steps of five rows, in micro-batches of `size`. As in a run, each report is
+/// read after the next step has been queued.
+fn reports(device: Device, size: usize, options: Options) -> Vec<f64> {
+    let corpus = Corpus::new(SAMPLE.bytes().map(i32::from).collect(), 32).unwrap();
+    let mut trainer = Trainer::new(tiny::model(DType::F32, device), options).unwrap();
+    let mut queue = |step: usize| {
+        let rows = Vec::from_iter(5 * step..5 * step + 5);
+        let batch = |rows: &[usize]| {
+            let mut batch = corpus.batch(rows.iter().copied());
+            // Rows predict unequal numbers of tokens, and one none.
+            for (targets, row) in batch.targets.chunks_mut(32).zip(rows) {
+                targets[..row % 5 * 8].fill(-100);
+            }
+            batch
+        };
+        trainer.step(&Vec::from_iter(rows.chunks(size).map(batch)), 1e-3).unwrap()
+    };
+    let read = |pending: Pending| {
+        pending.wait().map(|report| [report.loss, report.grad_norm].map(f64::from)).unwrap()
+    };
+    let mut earlier = queue(0);
+    let mut numbers =
+        Vec::from_iter((1..4).flat_map(|step| read(std::mem::replace(&mut earlier, queue(step)))));
+    numbers.extend(read(earlier));
+    numbers
+}
+
+#[test]
+fn accumulation_equals_one_large_batch() {
+    let whole = reports(Device::Cpu, 5, Options::default());
+    for device in backfuse_tests::devices().unwrap() {
+        for size in [1, 2] {
+            assert_close(&reports(device, size, Options::default()), &whole, 1e-4);
+        }
+    }
+}
+
+#[test]
+fn a_group_of_one_accelerator_trains_as_none_does() {
+    for device in backfuse_tests::devices().unwrap() {
+        let group: Arc<dyn Collectives> = match device {
+            Device::Cuda(_) => Arc::new(Nccl::join(device, NcclId::new().unwrap(), 0, 1).unwrap()),
+            Device::Ascend(_) => Arc::new(Hccl::join(device, &Hccl::new_id(device).unwrap(), 0, 1).unwrap()),
+            _ => continue,
+        };
+        let grouped = reports(device, 2, Options { group: Some(group), ..Options::default() });
+        assert_close(&grouped, &reports(device, 2, Options::default()), 1e-4);
+    }
 }
