@@ -155,7 +155,8 @@ impl Adapted {
         let mut out = product(x, &transpose(weight, [outputs, inputs]), [rows, inputs, outputs]);
         let mut grad_x = product(dy, weight, [rows, outputs, inputs]);
         let dy_t = transpose(dy, [rows, outputs]);
-        let ([mut added, mut grad_low, mut grad_a, mut grad_b], mut start) = ([const { Vec::<Real>::new() }; 4], 0);
+        let ([mut added, mut grad_low, mut grad_a, mut grad_b], mut start) =
+            ([const { Vec::<Real>::new() }; 4], 0);
         for (part, &len) in self.parts.iter().enumerate().filter(|_| rank > 0) {
             let (a, b, dy_t) = (
                 row(a, rank * inputs, part),

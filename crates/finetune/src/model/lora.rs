@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
-use backfuse::{DType, Device, Var, concat, no_grad};
+use backfuse::{DType, Device, Linear, LowRank, Var, concat, no_grad};
 
 use super::{Config, Model, Weights, layers::Layer};
 
@@ -31,21 +31,6 @@ pub(super) struct Adapted {
     pub size: Size,
     /// The numbers of the parts that are left out. Their A and B are zero, so neither ever gets a gradient.
     pub absent: Vec<usize>,
-}
-
-/// A linear layer's weights.
-pub struct Linear {
-    pub weight: Var,
-    pub bias: Option<Var>,
-    pub adapter: Option<LowRank>,
-}
-
-/// A linear layer's adapter.
-pub struct LowRank {
-    pub a: Var,
-    pub b: Var,
-    pub scale: f32,
-    pub parts: Vec<usize>,
 }
 
 /// The names of a layer's A and B.

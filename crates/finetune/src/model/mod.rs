@@ -1,8 +1,10 @@
 //! The decoder, and the files that it is read from and written to.
 
+mod block;
 mod checkpoint;
 mod config;
 mod decoder;
+mod inputs;
 mod layers;
 mod lora;
 mod peft;
@@ -11,6 +13,7 @@ mod stored;
 mod weights;
 
 pub use config::{Block, Config, Experts};
-pub use decoder::{Cache, Model};
+pub use decoder::{Cache, Model, Recompute};
+pub use inputs::Inputs;
 pub use lora::Lora;
 pub use weights::Weights;

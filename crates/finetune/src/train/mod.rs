@@ -78,7 +78,7 @@ impl Trainer {
             requests: Requests::default(),
             optimiser,
             group,
-            pass: Pass { recompute, divisor: number()?, loss_scale: number()? },
+            pass: Pass::new(&Context::current(device)?, recompute)?,
             tally: Tally::new(device)?,
             lr,
             loss_scale: if is_f16 { FIRST_F16_LOSS_SCALE } else { 1.0 },

@@ -1,42 +1,64 @@
 //! Forward and backward of one micro-batch.
 
 use anyhow::Result;
-use backfuse::{
-    BackwardOptions, Context, DType, Tensor,
-    ops::elementwise::{div, full, mul},
+use backfuse::{BackwardOptions, Context, DType, Replay, RopeTables, Tensor, ops::elementwise::copy};
+
+pub use crate::model::Recompute;
+use crate::{
+    data::Batch,
+    model::{Inputs, Model},
 };
-
-use crate::{data::Batch, model::Model};
-
-/// What backward computes again, so that forward need not keep it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Recompute {
-    /// Nothing
-    #[default]
-    None,
-    /// Activations that take no matrix product
-    Cheap,
-    /// Each layer from its input: activation checkpointing
-    Layers,
-}
 
 /// What all the micro-batches of a step share. The tensors are single f32 on the device, which keep their addresses
 /// from step to step.
 pub struct Pass {
-    /// What backward computes again.
-    pub recompute: Recompute,
     /// The predicted tokens of all micro-batches of all ranks.
     pub divisor: Tensor,
     /// Multiplies the gradients, but not the loss.
     pub loss_scale: Tensor,
+    loss: Tensor,
+    recompute: Recompute,
+    tables: Option<RopeTables>,
+    /// For batches of one shape. Packed ones each need other launches for attention.
+    replay: Option<(Inputs, Replay)>,
 }
 
 impl Pass {
-    /// Queues the addition of the batch's gradients to the main ones. Returns its part of the step's mean loss.
+    /// The caller fills in the two numbers.
+    pub fn new(ctx: &Context, recompute: Recompute) -> Result<Pass> {
+        let number = || ctx.empty(&[], DType::F32);
+        Ok(Pass {
+            divisor: number()?,
+            loss_scale: number()?,
+            loss: number()?,
+            recompute,
+            tables: None,
+            replay: None,
+        })
+    }
+
+    /// Queues the addition of the batch's gradients to the main ones. Returns its part of the step's mean loss,
+    /// which the next run overwrites.
     pub fn run(&mut self, model: &Model, batch: &Batch) -> Result<Tensor> {
-        let (ctx, loss) = (Context::current(self.divisor.device())?, model.loss(batch)?);
-        let share = div(&ctx, &full(&ctx, &[], DType::F32, batch.tokens() as f32)?, &self.divisor)?;
-        loss.backward_with(&mul(&ctx, &share, &self.loss_scale)?, BackwardOptions::default())?;
-        Ok(mul(&ctx, loss.value(), &share)?)
+        let (device, longest) = (self.loss.device(), batch.longest());
+        let tables = self.tables.take().filter(|tables| tables.cos.shape()[0] == longest);
+        let inputs =
+            Inputs::new(batch, self.tables.insert(tables.map_or_else(|| model.tables(0..longest), Ok)?))?;
+        let differentiate = |inputs: &Inputs| {
+            let loss = model.loss_of(inputs, Some(self.divisor.clone().into()), self.recompute)?;
+            loss.backward_with(&self.loss_scale, BackwardOptions::default())?;
+            anyhow::Ok(copy(&Context::current(device)?, &self.loss, loss.value())?)
+        };
+        let last =
+            self.replay.take().filter(|(held, _)| batch.lengths.is_none() && held.ids.shape() == batch.shape);
+        if batch.lengths.is_some() || std::env::var_os("EAGER").is_some() {
+            return differentiate(&inputs).map(|()| self.loss.clone());
+        }
+        if let Some((held, _)) = &last {
+            let ctx = Context::current(device)?;
+            copy(&ctx, &held.ids, &inputs.ids).and(copy(&ctx, &held.targets, &inputs.targets))?;
+        }
+        let (held, replay) = self.replay.insert(last.unwrap_or_else(|| (inputs, Replay::default())));
+        replay.run(device, || differentiate(held)).map(|()| self.loss.clone())
     }
 }
