@@ -1,4 +1,4 @@
-//! The Python package: its tests, and its wheel.
+//! The tests in Python, of the package and of the program, and the package's wheel.
 
 use std::{
     fs,
@@ -13,7 +13,7 @@ use crate::tools::{output, python_environment, root, run};
 
 const MATURIN: &str = "maturin==1.17.3";
 
-/// Runs pytest from `bin` on the checkout, with the library that cargo has built.
+/// Runs pytest from `bin` on the checkout, with the library and the program that cargo has built.
 pub fn test(bin: &Path, library: &Path, stand_in: &Path, full: bool) -> Result<()> {
     let package = root().join("crates/python");
     let link = package.join("backfuse/_native.abi3.so");

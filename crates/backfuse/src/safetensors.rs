@@ -20,12 +20,16 @@
 use std::{
     fs,
     io::{self, Write},
+    ops::Deref,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use memmap2::{Mmap, MmapOptions};
-use safetensors::{Dtype, SafeTensorError, SafeTensors, tensor::Metadata};
+use safetensors::{
+    Dtype, SafeTensorError, SafeTensors,
+    tensor::{Metadata, TensorInfo},
+};
 use serde_json::{Map, json};
 
 use crate::{DType, Device, Tensor};
@@ -118,19 +122,28 @@ impl File {
 
     /// A copy of a tensor on `device`, in its stored dtype.
     pub fn read(&self, name: &str, device: Device) -> Result<Tensor, Error> {
-        let path = || self.path.clone();
-        let info =
-            self.header.info(name).ok_or_else(|| Error::Missing { path: path(), name: name.into() })?;
+        let info = self.info(name)?;
         let Some((dtype, _)) = STORED_AS.into_iter().find(|&(_, stored)| stored == info.dtype) else {
-            return Err(Error::Dtype { path: path(), name: name.into(), dtype: info.dtype.to_string() });
+            return Err(Error::Dtype {
+                path: self.path.clone(),
+                name: name.into(),
+                dtype: info.dtype.to_string(),
+            });
         };
-        // Mapping spares a copy, and mapping each tensor by itself gives its pages back at once.
-        let (first, end) = info.data_offsets;
-        let mut range = MmapOptions::new();
+        Ok(Tensor::from_bytes(&self.bytes(name)?, &info.shape, dtype, device)?)
+    }
+
+    /// A tensor's stored bytes, without a copy.
+    pub fn bytes(&self, name: &str) -> Result<impl Deref<Target = [u8]>, Error> {
+        // Mapping each tensor by itself gives its pages back as soon as it has been used.
+        let ((first, end), mut range) = (self.info(name)?.data_offsets, MmapOptions::new());
         range.offset((self.start + first) as u64).len(end - first).populate();
         // SAFETY: as in `open`, which also found the range to lie within the file.
-        let bytes = unsafe { range.map(&self.file) }.map_err(failure("reading", &self.path))?;
-        Ok(Tensor::from_bytes(&bytes, &info.shape, dtype, device)?)
+        unsafe { range.map(&self.file) }.map_err(failure("reading", &self.path))
+    }
+
+    fn info(&self, name: &str) -> Result<&TensorInfo, Error> {
+        self.header.info(name).ok_or_else(|| Error::Missing { path: self.path.clone(), name: name.into() })
     }
 }
 

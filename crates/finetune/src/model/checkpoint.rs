@@ -51,13 +51,10 @@ impl Model {
             let table =
                 if config.tied && !files.has(EMBEDDING) && files.has(HEAD) { HEAD } else { EMBEDDING };
             let has_copy = config.tied && table != HEAD && files.has(HEAD);
-            if has_copy {
-                let bytes = |name| anyhow::Ok(files.read(name, Device::Cpu)?.to_bytes()?);
-                ensure!(
-                    bytes(HEAD)? == bytes(EMBEDDING)?,
-                    "`tie_word_embeddings` is true, yet `{HEAD}` differs from `{EMBEDDING}`"
-                );
-            }
+            ensure!(
+                !has_copy || files.are_equal(HEAD, EMBEDDING)?,
+                "`tie_word_embeddings` is true, yet `{HEAD}` differs from `{EMBEDDING}`"
+            );
             // Older checkpoints store RoPE's frequencies.
             files.ignore(|name| name.ends_with("rotary_emb.inv_freq") || has_copy && name == HEAD);
             let fused_experts = config.layers().any(|layer| files.has(&layer.name()));
@@ -87,14 +84,14 @@ impl Model {
     pub fn save_in_shards(&self, source: &Source, folder: &Path, most_bytes: usize) -> Result<()> {
         fs::create_dir_all(folder).with_context(|| format!("creating {}", folder.display()))?;
         if let Some(lora) = &self.lora {
-            return lora.save(source, folder);
+            return lora.save(&self.config, source, folder);
         }
         write_shards(split(&self.weights, self.config.stored(false))?, folder, most_bytes)?;
-        Model::save_description(source, self.weights.get(EMBEDDING)?.dtype(), folder)
+        self.save_description(source, folder)
     }
 
     /// Writes what a transformers checkpoint has beside its weights, taking it from `source`.
-    pub fn save_description(source: &Source, dtype: DType, folder: &Path) -> Result<()> {
+    fn save_description(&self, source: &Source, folder: &Path) -> Result<()> {
         for file in COPIED {
             if let Some(path) = source.find(file)? {
                 let bytes = fs::read(&path).with_context(|| format!("reading {}", path.display()))?;
@@ -102,7 +99,7 @@ impl Model {
             }
         }
         let mut config: Map<String, Value> = source.json(CONFIG)?;
-        let name = match dtype {
+        let name = match self.weights.get(EMBEDDING)?.dtype() {
             DType::Bf16 => "bfloat16",
             DType::F16 => "float16",
             _ => "float32",

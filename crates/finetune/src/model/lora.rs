@@ -16,8 +16,8 @@ pub struct Lora {
     pub(super) usual: Size,
     /// Whether the scale divides by the rank's root, rather than by the rank.
     pub(super) rank_stabilised: bool,
-    /// The model's layers, adapted or not.
-    pub(super) all_layers: Vec<Layer>,
+    /// It acts only in training.
+    pub(super) dropout: f64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,21 +73,19 @@ impl Lora {
             weights.0.extend(names(&name).into_iter().zip([a, Var::full(&b, 0.0, dtype, device)?]));
             layers.insert(name, adapted);
         }
-        Ok(Lora {
-            weights,
-            layers,
-            usual: size,
-            rank_stabilised: false,
-            all_layers: config.layers().collect(),
-        })
+        Ok(Lora { weights, layers, usual: size, rank_stabilised: false, dropout: 0.0 })
     }
 
     fn low_rank(&self, layer: &str) -> Result<Option<LowRank>> {
         let Some(adapted) = self.layers.get(layer) else { return Ok(None) };
-        let ([a, b], rank) =
-            (names(layer).map(|name| self.weights.get(&name).cloned()), adapted.size.rank as f64);
+        let [a, b] = names(layer).map(|name| self.weights.get(&name).cloned());
+        let (a, b, rank, dropout) = (a?, b?, adapted.size.rank as f64, self.dropout);
+        ensure!(
+            dropout == 0.0 || !a.requires_grad(),
+            "the adapter's `lora_dropout` is {dropout}, and only 0 is implemented for training"
+        );
         let scale = adapted.size.alpha / if self.rank_stabilised { rank.sqrt() } else { rank };
-        Ok(Some(LowRank { a: a?, b: b?, scale: scale as f32, parts: adapted.parts() }))
+        Ok(Some(LowRank { a, b, scale: scale as f32, parts: adapted.parts() }))
     }
 }
 

@@ -25,7 +25,7 @@ const TENSORS: &str = "adapter_model.safetensors";
 const GATE_UP_PATTERN: &str = r".*\.gate_up_proj";
 
 /// The settings that [`Options::parse`] reads.
-const READ: [&str; 9] = [
+const READ: [&str; 10] = [
     "peft_type",
     "task_type",
     "bias",
@@ -33,12 +33,13 @@ const READ: [&str; 9] = [
     "r",
     "lora_alpha",
     "use_rslora",
+    "lora_dropout",
     "rank_pattern",
     "alpha_pattern",
 ];
 
 /// The settings that change nothing in a saved adapter, or that only say which tensors it has.
-const HARMLESS: [&str; 15] = [
+const HARMLESS: [&str; 14] = [
     "auto_mapping",
     "base_model_name_or_path",
     "ensure_weight_tying",
@@ -47,7 +48,6 @@ const HARMLESS: [&str; 15] = [
     "inference_mode",
     "layers_pattern",
     "layers_to_transform",
-    "lora_dropout",
     "megatron_core",
     "peft_version",
     "qalora_group_size",
@@ -61,6 +61,7 @@ struct Options {
     usual: Size,
     gate_up: Size,
     rank_stabilised: bool,
+    dropout: f64,
 }
 
 /// How a file holds a layer's adapter.
@@ -75,7 +76,7 @@ enum Form {
 
 impl Options {
     fn parse(json: &Value) -> Result<Options> {
-        let defaults = json!({"r": 8, "lora_alpha": 8, "use_rslora": false});
+        let defaults = json!({"r": 8, "lora_alpha": 8, "use_rslora": false, "lora_dropout": 0});
         let settings = Settings::new(json, &[defaults])?;
         settings.require("peft_type", &[json!("LORA")])?;
         settings.require("task_type", &[json!("CAUSAL_LM")])?;
@@ -101,6 +102,7 @@ impl Options {
                 alpha: pattern("alpha_pattern", "lora_alpha")?.get(GATE_UP_PATTERN)?,
             },
             rank_stabilised: settings.get("use_rslora")?,
+            dropout: settings.get("lora_dropout")?,
         })
     }
 
@@ -186,14 +188,14 @@ impl Lora {
                 layers: found.into_iter().map(|(adapted, _)| (adapted.layer.name(), adapted)).collect(),
                 usual: options.usual,
                 rank_stabilised: options.rank_stabilised,
-                all_layers: config.layers().collect(),
+                dropout: options.dropout,
             })
         };
         load().with_context(|| format!("loading the adapter {source}"))
     }
 
     /// Writes the adapter's two files into `folder`.
-    pub fn save(&self, base_model: &Source, folder: &Path) -> Result<()> {
+    pub(super) fn save(&self, config: &Config, base_model: &Source, folder: &Path) -> Result<()> {
         let form = |layer: &Layer| match layer.experts {
             None => Form::Parts,
             Some(_) => Form::Experts {
@@ -204,17 +206,17 @@ impl Lora {
         let tensors = self.layers.values().flat_map(|adapted| stored(adapted, form(&adapted.layer)));
         write_tensors(&folder.join(TENSORS), &split(&self.weights, tensors)?)?;
 
-        let is_module = |layer: &Layer| layer.experts.is_none() && !layer.is_router();
         let mut settings = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base_model.to_string(),
             "r": self.usual.rank,
             "lora_alpha": self.usual.alpha,
+            "lora_dropout": self.dropout,
             "use_rslora": self.rank_stabilised,
-            "target_modules": self.targets(is_module),
+            "target_modules": self.targets(config, false),
         });
-        let parameters = self.targets(|layer| !is_module(layer));
+        let parameters = self.targets(config, true);
         if !parameters.is_empty() {
             settings["target_parameters"] = json!(parameters);
         }
@@ -225,21 +227,22 @@ impl Lora {
         write_json(&folder.join(SETTINGS), &settings)
     }
 
-    /// peft's names for what is adapted among the chosen layers: one for all blocks, or else one for each.
-    fn targets(&self, is_chosen: impl Fn(&Layer) -> bool) -> Vec<String> {
-        // In a model with experts, peft takes a bare `down_proj` to mean theirs too.
-        let has_experts = self.all_layers.iter().any(|layer| layer.experts.is_some());
+    /// peft's names for the adapted modules, or else `parameters`: one for all blocks, or else one for each.
+    fn targets(&self, config: &Config, parameters: bool) -> Vec<String> {
+        // In a model with experts, peft 0.21 takes any module named `down_proj` or the like to mean theirs.
+        let has_experts = config.blocks.iter().any(|block| block.experts.is_some());
+        let is_parameter = |layer: &Layer| has_experts && !layer.parent.ends_with("self_attn");
+        let (suffix, depth) = if parameters { (".weight", 4) } else { ("", 5) };
         let mut kinds = BTreeMap::<_, Vec<_>>::new();
-        for layer in self.all_layers.iter().filter(|layer| is_chosen(layer)) {
-            let targets = match layer {
-                Layer { experts: Some(_), .. } => vec![layer.name()],
-                _ if layer.is_router() => vec![layer.name() + ".weight"],
-                _ => layer.modules().map(|(module, ..)| module).collect(),
+        for layer in config.layers().filter(|layer| is_parameter(layer) == parameters) {
+            let targets = match layer.experts {
+                Some(_) => vec![layer.name()],
+                None => layer.modules().map(|(module, ..)| module + suffix).collect(),
             };
             for (part, target) in targets.into_iter().enumerate() {
                 let is_absent = |adapted: &Adapted| layer.experts.is_none() && adapted.absent.contains(&part);
                 let is_adapted = self.layers.get(&layer.name()).is_some_and(|adapted| !is_absent(adapted));
-                let kind = target.splitn(if has_experts { 4 } else { 5 }, '.').last().unwrap_or_default();
+                let kind = target.splitn(depth, '.').last().unwrap_or_default();
                 kinds.entry(kind.to_owned()).or_default().push(is_adapted.then_some(target));
             }
         }

@@ -88,10 +88,18 @@ impl Files {
         self.places.retain(|name, _| !is_ignored(name));
     }
 
+    /// Whether two tensors have the same bytes.
+    pub fn are_equal(&self, first: &str, second: &str) -> Result<bool> {
+        Ok(*self.file(first)?.bytes(first)? == *self.file(second)?.bytes(second)?)
+    }
+
+    fn file(&self, name: &str) -> Result<&safetensors::File> {
+        Ok(&self.files[*self.places.get(name).with_context(|| format!("the tensor `{name}` is missing"))?])
+    }
+
     /// One tensor, in its stored dtype.
-    pub fn read(&self, name: &str, device: Device) -> Result<Tensor> {
-        let place = self.places.get(name).with_context(|| format!("the tensor `{name}` is missing"))?;
-        let tensor = self.files[*place].read(name, device)?;
+    fn read(&self, name: &str, device: Device) -> Result<Tensor> {
+        let tensor = self.file(name)?.read(name, device)?;
         ensure!(tensor.dtype().is_float(), "`{name}` is {}, expected a float dtype", tensor.dtype());
         Ok(tensor)
     }
@@ -106,7 +114,7 @@ impl Files {
         let mut unused = BTreeSet::from_iter(self.places.keys());
         let check = |tensor: Stored| {
             for Piece { name, shape, .. } in &tensor.pieces {
-                let found = self.shape(name).with_context(|| format!("the tensor `{name}` is missing"))?;
+                let found = self.file(name)?.shape(name).unwrap_or_default();
                 ensure!(
                     found == shape,
                     "`{name}` has shape {found:?}, but the configuration implies {shape:?}"

@@ -1,8 +1,8 @@
-//! Models and adapters by themselves. `tests/peers` compares them with transformers and peft.
+//! Models and adapters by themselves. `test_transformers.py` compares them with transformers and peft.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path};
 
-use backfuse::{DType, Device, Var};
+use backfuse::{DType, Device, Var, safetensors};
 use backfuse_finetune::{
     Source,
     data::{Batch, SAMPLE},
@@ -212,5 +212,25 @@ fn an_adapter_that_is_not_implemented_is_refused_by_name() {
         tiny::write_json(&folder.join("adapter/adapter_config.json"), &with(saved.clone(), changes));
         let error = backfuse(folder, &format!("eval {TINY} --adapter adapter")).unwrap_err();
         assert!(error.contains(named), "{error}");
+    }
+
+    tiny::write_json(&folder.join("adapter/adapter_config.json"), &with(saved, json!({"lora_dropout": 0.1})));
+    eval(folder, &format!("{TINY} --adapter adapter"));
+    let error = backfuse(folder, &format!("finetune {TINY} --init-adapter adapter")).unwrap_err();
+    assert!(error.contains("lora_dropout"), "{error}");
+}
+
+#[test]
+fn a_tied_table_loads_under_either_name_or_both() {
+    let workspace = tiny::workspace();
+    let (expected, path) = (eval(workspace.path(), TINY), workspace.path().join("model/model.safetensors"));
+    let file = safetensors::File::open(&path).unwrap();
+    let read = |name: String| (name.clone(), file.read(&name, Device::Cpu).unwrap());
+    let mut tensors = BTreeMap::from_iter(file.names().into_iter().map(read));
+    tensors.insert("lm_head.weight".into(), tensors["model.embed_tokens.weight"].clone());
+    for left_out in ["", "model.embed_tokens.weight"] {
+        tensors.remove(left_out);
+        safetensors::save(&path, &tensors, &[]).unwrap();
+        assert_eq!(eval(workspace.path(), TINY), expected);
     }
 }
