@@ -11,10 +11,13 @@ use backfuse_tensor::{Context, DType, Reader, Result, Tensor};
 
 use crate::{Destination, Epilogue, Operand};
 
-// The largest tile, and the words of depth packed at a time. Larger tiles repack their operands less often.
 const TILE_ROWS: usize = 528;
-const TILE_COLS: usize = 384;
-const SLAB_WORDS: usize = 288;
+
+/// The most columns of a tile, and the words of depth packed at a time. Larger tiles repack their operands less
+/// often. Processors with narrow vectors have less cache for a panel.
+fn tile_cols_and_slab_words() -> [usize; 2] {
+    if panel_width() > OUTER_MULTIPLE { [384, 288] } else { [576, 192] }
+}
 
 /// Multiply-adds that cost about as much as touching one element.
 const PRODUCTS_PER_ELEMENT: usize = 16;
@@ -108,12 +111,13 @@ struct Plan {
 
 impl Plan {
     fn new(packing: Packing, [batch, rows, depth, cols]: [usize; 4], workers: usize) -> Plan {
-        let (mut down, mut across) = (rows.div_ceil(TILE_ROWS), cols.div_ceil(TILE_COLS));
+        let [tile_cols, slab_words] = tile_cols_and_slab_words();
+        let (mut down, mut across) = (rows.div_ceil(TILE_ROWS), cols.div_ceil(tile_cols));
         // With few tiles, cut the longer side until every thread gets as many.
         while batch * down * across < 8 * workers && !(batch * down * across).is_multiple_of(workers) {
             if rows / down >= cols / across { down += 1 } else { across += 1 }
         }
-        let slabs = packing.words(depth).div_ceil(SLAB_WORDS);
+        let slabs = packing.words(depth).div_ceil(slab_words);
         Plan {
             packing,
             height: rows.div_ceil(down).next_multiple_of(6),

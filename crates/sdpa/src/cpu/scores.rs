@@ -189,7 +189,7 @@ impl Kernel for Draw<'_> {
         for (lane, row) in rows.iter_mut().enumerate() {
             *row = draws.row(sequence.batch * problem.heads + head, query + lane);
         }
-        for (key, kept) in (key..key + keys.len()).zip(self.kept.chunks_exact_mut(QUERIES)) {
+        for (key, kept) in (key..key + keys.len()).zip(self.kept.as_chunks_mut::<QUERIES>().0) {
             for (kept, row) in kept.iter_mut().zip(rows) {
                 *kept = draws.keeps(row, key).into();
             }
