@@ -11,7 +11,7 @@ pub struct Options {
     /// A Hugging Face id or a folder
     #[arg(long, value_name = "ID|DIR")]
     model: String,
-    /// A UTF-8 text file
+    /// UTF-8 text, or JSON Lines if it ends in .jsonl
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
     #[command(flatten)]

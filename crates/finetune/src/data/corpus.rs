@@ -7,6 +7,8 @@ use rand::{SeedableRng, seq::SliceRandom};
 use rand_pcg::Pcg64Mcg;
 use xxhash_rust::xxh3::Xxh3;
 
+use super::packing::pack;
+
 /// The target that cross entropy ignores by default.
 const IGNORED: i32 = -100;
 
@@ -48,6 +50,12 @@ impl Corpus {
         let row = |start: usize| Vec::from([start..inputs.min(start + window); 1]);
         let rows = (0..inputs).step_by(window).map(row).collect();
         Ok(Corpus { ids: ids.into(), rows, window, is_packed: false })
+    }
+
+    /// Packs `sequences` of at most `window` inputs. They say where in `ids` each example's inputs lie.
+    pub(super) fn packed(ids: Vec<i32>, sequences: &[Range<usize>], window: usize) -> Corpus {
+        let window = window.min(sequences.iter().map(Range::len).sum());
+        Corpus { ids: ids.into(), rows: pack(sequences, window), window, is_packed: true }
     }
 
     /// The number of rows.

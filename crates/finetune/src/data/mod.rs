@@ -1,39 +1,40 @@
-//! From a text file to batches of token ids.
+//! From a file of text or of examples to batches of token ids.
 
+mod chat;
 mod corpus;
+mod encoder;
+mod files;
+mod packing;
+mod records;
+mod text;
+mod tokenizer;
 
-use std::{fs, path::Path};
+use anyhow::Result;
+use rayon::prelude::*;
 
-use anyhow::{Context, Result, anyhow};
-use tokenizers::{EncodeOptions, Override};
-
-pub use self::corpus::{Batch, Corpus};
-use crate::Source;
+pub use self::{
+    corpus::{Batch, Corpus},
+    encoder::{Encoder, Style},
+    files::read_text,
+    records::{Fields, Overlong},
+    tokenizer::Tokenizer,
+};
 
 /// The model-written text that `finetune` trains on when it is given none.
 pub const SAMPLE: &str = include_str!("sample.txt");
 
-/// A UTF-8 file's text, without what depends on how it was saved: a byte-order mark, the kind of line
-/// ends, and blank lines at either end.
-pub fn read_text(path: &Path) -> Result<String> {
-    let text =
-        fs::read_to_string(path).with_context(|| format!("reading {} as UTF-8 text", path.display()))?;
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    let blank_start = &text[..text.len() - text.trim_start().len()];
-    Ok(text[blank_start.rfind('\n').map_or(0, |end| end + 1)..].trim_end().to_owned())
-}
-
-impl Corpus {
-    /// Tokenizes `text` as transformers would, with the special tokens that the model's tokenizer adds.
-    pub fn tokenize(source: &Source, text: &str, window: usize) -> Result<Corpus> {
-        let failure = |error| anyhow!("the tokenizer of {source} failed: {error}");
-        let tokenizer = tokenizers::from_str(&read_text(&source.get("tokenizer.json")?)?).map_err(failure)?;
-        let mut whole = EncodeOptions::default();
-        (whole.padding, whole.truncation) = (Override::Off, Override::Off);
-        let encodings = tokenizer.encode(text, &whole).wait().map_err(failure)?;
-        Corpus::new(
-            encodings.iter().flat_map(|encoding| encoding.ids()).map(|&id| id as i32).collect(),
-            window,
-        )
+/// Maps a file's pieces on all threads and hands on the results in order. Only a few pieces are in memory at once.
+fn map_in_parallel<T: Send, U: Send>(
+    mut pieces: impl Iterator<Item = Result<T>>,
+    map: impl Fn(T) -> Result<U> + Sync,
+    mut take: impl FnMut(U),
+) -> Result<()> {
+    loop {
+        let some: Vec<_> = pieces.by_ref().take(8 * rayon::current_num_threads()).collect();
+        if some.is_empty() {
+            return Ok(());
+        }
+        let results: Vec<_> = some.into_par_iter().map(|piece| map(piece?)).collect();
+        results.into_iter().try_for_each(|result| result.map(&mut take))?;
     }
 }

@@ -1,6 +1,7 @@
 //! The program and its parts, on SmolLM2-135M and on a tiny random model.
 
 mod commands;
+mod data;
 mod models;
 mod optimiser;
 mod ranks;
