@@ -17,6 +17,8 @@ enum Command {
     Eval(commands::eval::Options),
     /// Train a LoRA adapter, or all weights
     Finetune(commands::finetune::Options),
+    /// Continue or answer a prompt, with the likeliest token each time
+    Generate(commands::generate::Options),
 }
 
 fn main() -> ExitCode {
@@ -34,6 +36,7 @@ fn main() -> ExitCode {
             let flags = matches.subcommand_matches("finetune").expect("it is the subcommand");
             commands::finetune::run(options, flags).map(|ended| status = ended)
         }
+        Command::Generate(options) => commands::generate::run(&options),
     };
     outcome.and_then(|()| Ok(backfuse::ascend::shutdown()?)).map_or_else(
         |error| {

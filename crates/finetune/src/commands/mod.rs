@@ -3,6 +3,8 @@
 mod data;
 pub mod eval;
 pub mod finetune;
+pub mod generate;
+mod trained;
 
 use std::num::NonZeroUsize;
 

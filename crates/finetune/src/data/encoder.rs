@@ -94,8 +94,8 @@ impl Encoder {
         Ok(vec![ids])
     }
 
-    /// Learns the assistant's messages from number `first` on, each after the very tokens that the model would
-    /// read before writing it. That takes one sequence, unless the template rewrites earlier turns.
+    /// Learns the assistant's messages from number `first` on, each after the prompt that the model would read
+    /// before writing it. That takes one sequence, unless the template rewrites earlier turns.
     pub(super) fn conversation(
         &self,
         messages: &[Value],

@@ -20,7 +20,7 @@ const BYTES: usize = 256 - SPECIAL.len();
 
 /// As Llama 3's and Qwen2.5's: a start token, a default system message, trimmed content and tools.
 const TEMPLATE: &str = r"{{ bos_token }}{% if messages[0].role != 'system' %}<turn>system:Hi<end>{% endif %}
-{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
+{% for tool in (tools if tools is iterable and tools | length else []) %}{{ tool | tojson }}{% endfor %}
 {% for message in messages %}
     {% if message.role == 'developer' %}{{ raise_exception('No developers') }}{% endif %}
 <turn>{{ message.role }}:{% generation %}{{ message.content.strip() }}{% endgeneration %}<end>
@@ -213,7 +213,7 @@ fn a_conversation_has_the_ids_that_transformers_gives_for_smollm() {
 }
 
 #[test]
-fn a_long_text_has_the_ids_that_it_has_as_a_whole() {
+fn a_long_text_has_the_ids_that_it_has_as_a_whole_for_smollm_and_across_words() {
     let folder = workspace();
     let (merging, words) = (model_in(&folder), json!({"▁": 0, "a": 1, "b": 2, "a▁": 3, "?": 4, "ab": 5}));
     // As Llama 2's, it adds a space before the text and may merge across words.

@@ -2,6 +2,7 @@
 
 mod commands;
 mod data;
+mod generate;
 mod models;
 mod optimiser;
 mod ranks;
