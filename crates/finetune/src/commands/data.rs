@@ -51,9 +51,7 @@ pub struct Format {
 impl Format {
     /// The file, or else the built-in sample, in rows of at most `window` tokens.
     pub fn read(&self, source: &Source, path: Option<&Path>, window: usize) -> Result<Corpus> {
-        let fields = self.fields();
-        let extension = path.and_then(Path::extension).unwrap_or_default();
-        let is_records = fields.is_some() || JSON_LINES.iter().any(|one| extension.eq_ignore_ascii_case(one));
+        let (fields, is_records) = (self.fields(), self.has_examples(path));
         ensure!(is_records || !self.chat.chat, "--chat needs JSON Lines for --data, not plain text");
         let Some(path) = path else {
             ensure!(!is_records, "a field is named, but no --data");
@@ -71,6 +69,12 @@ impl Format {
             eprintln!("Examples longer than {window} tokens, which are {fate}: {too_long}");
         }
         Ok(corpus)
+    }
+
+    /// Whether the file is read as JSON Lines.
+    pub fn has_examples(&self, path: Option<&Path>) -> bool {
+        let extension = path.and_then(Path::extension).unwrap_or_default();
+        self.fields().is_some() || JSON_LINES.iter().any(|one| extension.eq_ignore_ascii_case(one))
     }
 
     fn fields(&self) -> Option<Fields> {

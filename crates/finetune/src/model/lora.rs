@@ -20,8 +20,10 @@ pub struct Lora {
     pub(super) dropout: f64,
 }
 
+/// An adapter's output is scaled by its alpha over its rank.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Size {
+#[expect(missing_docs, reason = "they are LoRA's own terms")]
+pub struct Size {
     pub rank: usize,
     pub alpha: f64,
 }
@@ -57,14 +59,19 @@ impl Adapted {
 impl Lora {
     /// An adapter on every linear layer of the blocks but the routers. It changes nothing yet: B is zero, and A has
     /// the variance that peft gives it.
-    pub fn new(config: &Config, rank: usize, seed: u64, dtype: DType, device: Device) -> Result<Lora> {
+    pub fn new(
+        config: &Config,
+        size @ Size { rank, .. }: Size,
+        seed: u64,
+        dtype: DType,
+        device: Device,
+    ) -> Result<Lora> {
         ensure!(
             (1..=config.width).contains(&rank),
             "the rank is {rank}, expected 1 to the model's width of {}",
             config.width
         );
-        let (size, mut weights, mut layers) =
-            (Size { rank, alpha: 2.0 * rank as f64 }, Weights::default(), BTreeMap::new());
+        let (mut weights, mut layers) = (Weights::default(), BTreeMap::new());
         for (number, layer) in (0..).zip(config.layers().filter(|layer| !layer.is_router())) {
             let (name, std) = (layer.name(), (3.0 * layer.inputs as f32).sqrt().recip());
             let adapted = Adapted { layer, size, absent: Vec::new() };
@@ -76,14 +83,20 @@ impl Lora {
         Ok(Lora { weights, layers, usual: size, rank_stabilised: false, dropout: 0.0 })
     }
 
+    /// Fails for an adapter that can only be evaluated.
+    pub fn require_trainable(&self) -> Result<()> {
+        let dropout = self.dropout;
+        ensure!(
+            dropout == 0.0,
+            "the adapter's `lora_dropout` is {dropout}, and only 0 is implemented for training"
+        );
+        Ok(())
+    }
+
     fn low_rank(&self, layer: &str) -> Result<Option<LowRank>> {
         let Some(adapted) = self.layers.get(layer) else { return Ok(None) };
         let [a, b] = names(layer).map(|name| self.weights.get(&name).cloned());
-        let (a, b, rank, dropout) = (a?, b?, adapted.size.rank as f64, self.dropout);
-        ensure!(
-            dropout == 0.0 || !a.requires_grad(),
-            "the adapter's `lora_dropout` is {dropout}, and only 0 is implemented for training"
-        );
+        let (a, b, rank) = (a?, b?, adapted.size.rank as f64);
         let scale = adapted.size.alpha / if self.rank_stabilised { rank.sqrt() } else { rank };
         Ok(Some(LowRank { a, b, scale: scale as f32, parts: adapted.parts() }))
     }

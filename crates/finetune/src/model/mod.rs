@@ -15,5 +15,5 @@ mod weights;
 pub use config::{Block, Config, Experts};
 pub use decoder::{Cache, Model, Recompute};
 pub use inputs::Inputs;
-pub use lora::Lora;
+pub use lora::{Lora, Size};
 pub use weights::Weights;

@@ -32,7 +32,14 @@ fn loss(model: &Model, ids: &[i32]) -> f32 {
 /// A model whose adapter is large enough to decide its results.
 fn adapted(config: &Value, device: Device) -> Model {
     let mut model = tiny::model_of(config, DType::F32, device);
-    let mut lora = Lora::new(&model.config, 4, 0, DType::F32, device).unwrap();
+    let mut lora = Lora::new(
+        &model.config,
+        backfuse_finetune::model::Size { rank: 4, alpha: 8.0 },
+        0,
+        DType::F32,
+        device,
+    )
+    .unwrap();
     for (seed, weight) in (0..).zip(lora.weights.0.values_mut()) {
         *weight = Var::randn(weight.shape(), 0.15, seed, DType::F32, device).unwrap();
     }
@@ -217,7 +224,24 @@ fn an_adapter_that_is_not_implemented_is_refused_by_name() {
     tiny::write_json(&folder.join("adapter/adapter_config.json"), &with(saved, json!({"lora_dropout": 0.1})));
     eval(folder, &format!("{TINY} --adapter adapter"));
     let error = backfuse(folder, &format!("finetune {TINY} --init-adapter adapter")).unwrap_err();
-    assert!(error.contains("lora_dropout"), "{error}");
+    assert!(error.contains("lora_dropout") && !folder.join("runs").exists(), "{error}");
+}
+
+#[test]
+fn an_adapter_is_saved_with_the_alpha_that_scaled_it() {
+    let workspace = tiny::workspace();
+    let train = |out: &str, more: &str| {
+        backfuse(workspace.path(), &format!("finetune {TINY} --dtype f32 --steps 1 --out {out}{more}"))
+            .unwrap();
+        let read = |file| {
+            serde_json::from_slice::<Value>(&fs::read(workspace.path().join(out).join(file)).unwrap())
+                .unwrap()
+        };
+        [&read("adapter_config.json")["lora_alpha"], &read("log.jsonl")["grad_norm"]]
+            .map(|value| value.as_f64().unwrap())
+    };
+    let ([usual, norm], [given, halved]) = (train("usual", ""), train("given", " --lora-alpha 8"));
+    assert_eq!([usual, given, 2.0 * halved], [16.0, 8.0, norm]);
 }
 
 #[test]

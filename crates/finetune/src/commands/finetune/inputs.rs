@@ -1,12 +1,12 @@
 //! Reading what the flags name, and settling the defaults that depend on it.
 
-use std::{ffi::OsStr, num::NonZeroUsize, path::Path};
+use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
 use backfuse::Device;
 use backfuse_finetune::{
     Source,
-    model::{Lora, Model},
+    model::{Lora, Model, Size},
     run::{Flags, Plan, Ranks, Record, Schedule, VERSION, fingerprint},
 };
 use serde_json::Value;
@@ -46,6 +46,7 @@ impl Inputs {
         let rank = options.lora_rank.map(usize::from);
         if let Some(adapter) = adapter {
             let lora = Lora::load(&adapter, &model.config, options.dtype, device)?;
+            lora.require_trainable()?;
             let config: Value = adapter.json("adapter_config.json")?;
             ensure!(
                 rank.is_none_or(|rank| config["r"] == rank),
@@ -56,7 +57,9 @@ impl Inputs {
             model.lora = Some(lora);
         } else if !options.full {
             let rank = record.settle("lora-rank", rank.unwrap_or(DEFAULT_RANK));
-            model.lora = Some(Lora::new(&model.config, rank, options.seed, options.dtype, device)?);
+            let alpha = record.settle("lora-alpha", options.lora_alpha.unwrap_or(2.0 * rank as f64));
+            model.lora =
+                Some(Lora::new(&model.config, Size { rank, alpha }, options.seed, options.dtype, device)?);
         }
         Ok(Inputs { source, model, device, plan, record })
     }
@@ -66,11 +69,7 @@ fn plan(options: &Options, setup: &Setup, ranks: usize, record: &mut Record) -> 
     let has_held_out = options.eval_data.is_some() || options.hold_out.is_some();
     ensure!(has_held_out || options.eval_every.is_none(), "--eval-every needs --eval-data or --hold-out");
     // An example must fit whole, whereas a text can be cut anywhere.
-    let is_json =
-        |kind: &OsStr| ["jsonl", "ndjson", "json"].iter().any(|json| kind.eq_ignore_ascii_case(json));
-    let has_examples = options.data.as_deref().and_then(Path::extension).is_some_and(is_json)
-        || record.flags.keys().any(|flag| flag.ends_with("-field"));
-    let usual_window = if has_examples { 1024 } else { 128 };
+    let usual_window = if options.format.has_examples(options.data.as_deref()) { 1024 } else { 128 };
     let window = record.settle("seq-len", setup.window(options.seq_len, usual_window)?);
     let read = |path| options.format.read(&setup.source, path, window);
     let corpus = read(options.data.as_deref())?;

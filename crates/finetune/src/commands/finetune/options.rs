@@ -29,6 +29,9 @@ pub struct Options {
     /// The adapter's rank [default: 8]
     #[arg(long, value_name = "R", conflicts_with = "full")]
     pub lora_rank: Option<NonZeroUsize>,
+    /// The adapter's output is scaled by this over the rank [default: twice the rank]
+    #[arg(long, value_name = "X", conflicts_with_all = ["full", "init_adapter"], value_parser = not_negative)]
+    pub lora_alpha: Option<f64>,
     /// Start from this adapter in peft's format, with its rank and alpha
     #[arg(long, value_name = "DIR", conflicts_with = "full")]
     pub init_adapter: Option<String>,
