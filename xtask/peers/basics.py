@@ -12,6 +12,21 @@ def matmul(make: Maker, rows: int, depth: int, cols: int) -> Workload:
     )
 
 
+def linear(make: Maker, rows: int, depth: int, cols: int, rank: int) -> Workload:
+    def inputs() -> list[Tensor]:
+        return [
+            make.leaf(rows, depth),
+            make.fixed(cols, depth),
+            make.leaf(rank, depth),
+            make.leaf(cols, rank),
+        ]
+
+    def adapted(x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return functional.linear(x, weight) + functional.linear(functional.linear(x, a), b) * 0.37
+
+    return Workload(inputs, adapted) if rank else matmul(make, rows, depth, cols)
+
+
 def elementwise(make: Maker, rows: int, width: int) -> Workload:
     return Workload(lambda: [make.leaf(rows, width), make.leaf(rows, width)], lambda a, b: a * b)
 
@@ -43,4 +58,4 @@ def round(make: Maker, rows: int, width: int) -> Workload:
     return Workload(lambda: [make.fixed(rows, width) * 100], lambda x: x.round().long())
 
 
-ALL = (matmul, elementwise, round, autograd, copy, square)
+ALL = (matmul, linear, elementwise, round, autograd, copy, square)
