@@ -186,7 +186,7 @@ impl Layout {
                 format_args!("one that broadcasts to {shape:?}"),
             ));
         }
-        let mut strides = smallvec::from_elem(0, shape.len() - self.shape.len());
+        let mut strides = Dims::from_iter(std::iter::repeat_n(0, shape.len() - self.shape.len()));
         strides.extend(self.axes().map(|(len, stride)| if len == 1 { 0 } else { stride }));
         Ok(Layout { shape: shape.into(), strides, offset: self.offset })
     }
