@@ -111,8 +111,10 @@ pub fn run(
         Variant { stage, formula, weight, table, pack: plan.pack, size: width, rotary, pairing }.program();
 
     let heads: usize = turns.iter().map(Turn::heads).sum();
-    let sums = turns.iter().any(|turn| turn.sums_weight);
-    let summing = sums.then(|| spread.summing_groups(stream, (&program, c"rope"), heads)).transpose()?;
+    // A norm's backward is quicker on few blocks, which fetch their next heads ahead, even with no sums to keep.
+    let is_backward = stage == Stage::NormBackward;
+    let summing =
+        is_backward.then(|| spread.summing_groups(stream, (&program, c"rope"), heads)).transpose()?;
     let (mut described, mut partials, mut counts) = ([Default::default(); 2], Vec::new(), [0; 2]);
     for (turn, described) in turns.iter().zip(&mut described) {
         // q and k share the blocks that run at once by their numbers of heads.

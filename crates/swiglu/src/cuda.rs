@@ -24,14 +24,19 @@ fn plan<T>(input: &Input<T>, options: Options, dtype: DType, width: usize) -> (P
 }
 
 /// A program for each regime of this crate's device code.
-pub fn programs(_: Specs, dtype: DType) -> Vec<Program> {
+pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
     let regimes = [
         (Input::Separate((), ()), Options::SWIGLU, 8),
         (Input::Separate((), ()), Options::GEGLU, 2),
         (Input::Packed(()), Options::DEEPSEEK_V4, 1),
         (Input::Interleaved(()), Options::GPT_OSS, 8),
     ];
-    regimes.map(|(input, options, width)| plan(&input, options, dtype, width).0).into()
+    let gated = backfuse_matmul::linear::gated_program(specs, dtype, &crate::mlp::GATE);
+    regimes
+        .map(|(input, options, width)| plan(&input, options, dtype, width).0)
+        .into_iter()
+        .chain(gated)
+        .collect()
 }
 
 pub fn run(stream: &Arc<Stream>, pass: &Pass) -> Result<()> {

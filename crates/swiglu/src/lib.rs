@@ -5,6 +5,7 @@ mod ascend;
 mod cpu;
 mod cuda;
 pub mod linear;
+pub mod mlp;
 mod options;
 pub mod reference;
 
@@ -91,11 +92,15 @@ pub fn forward(
     }
     options.check(&check)?;
     let (_, out) = run(ctx, input, options, None, [false, false, true])?;
-    let (input, needs) = (input.try_map(|part| Ok(part.save()))?, [needs[0], needs[1] && second.is_some()]);
-    Ok((out.expect("it was asked for"), Saved { input, options, needs }))
+    Ok((out.expect("it was asked for"), Saved::new(input, options, needs)?))
 }
 
 impl Saved {
+    fn new(input: Input<&Tensor>, options: Options, needs: [bool; 2]) -> Result<Saved> {
+        let needs = [needs[0], needs[1] && input.parts().1.is_some()];
+        Ok(Saved { input: input.try_map(|part| Ok(part.save()))?, options, needs })
+    }
+
     /// Fails if [`backward`] would refuse.
     pub fn check(&self) -> Result<()> {
         self.input.try_map(|part| part.check(OP)).map(drop)

@@ -37,8 +37,19 @@ pub fn forward_with(
     options: Options,
     [first, second, weight, bias, a, b]: [bool; 6],
 ) -> Result<(Tensor, Saved)> {
-    let (hidden, glu) = crate::forward(ctx, input, options, [first, second])?;
-    let (out, linear) = linear::forward(ctx, &hidden, layer, groups, [first || second, weight, bias, a, b])?;
+    let activated = crate::forward(ctx, input, options, [first, second])?;
+    after(ctx, activated, layer, groups, [first || second, weight, bias, a, b])
+}
+
+/// The layer, for what the activation gave.
+pub(crate) fn after(
+    ctx: &Context,
+    (hidden, glu): (Tensor, crate::Saved),
+    layer: &Layer<Tensor>,
+    groups: Option<Groups<'_>>,
+    needs: [bool; 5],
+) -> Result<(Tensor, Saved)> {
+    let (out, linear) = linear::forward(ctx, &hidden, layer, groups, needs)?;
     Ok((out, Saved { glu, linear: linear.without_input() }))
 }
 

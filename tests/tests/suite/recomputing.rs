@@ -144,3 +144,63 @@ fn splitting_and_rotating_at_once_is_doing_so_in_turn() {
         Ok(())
     });
 }
+
+/// Only an accelerator gets sizes at which its product applies the activation.
+#[test]
+fn a_whole_swiglu_layer_is_its_two_halves() {
+    on_every_device(|on| {
+        let rows = if on.is_slow() { 37 } else { 8101 };
+        let sizes = on.ids(&[rows / 2, 0, 3, rows / 3].map(|size| size as i64));
+        for (dtype, rank, is_grouped) in
+            [(DType::Bf16, 8, false), (DType::F16, 0, false), (DType::Bf16, 8, true), (DType::F32, 0, true)]
+        {
+            let inner = if on.is_slow() {
+                20
+            } else if is_grouped {
+                384
+            } else {
+                512
+            };
+            let groups = is_grouped.then_some(Groups::Counts(&sizes));
+            // Small integers, whose sums are exact in any order.
+            let leaf = |shape: &[usize], seed| {
+                let whole =
+                    on.randn(shape, seed, DType::F32).round_to_integers(DType::I32)?.to_vec::<i32>()?;
+                Ok(on.leaf_as(
+                    dtype,
+                    &Vec::from_iter(whole.into_iter().map(|whole| whole as f32 / 8.0)),
+                    shape,
+                ))
+            };
+            let linear = |inputs, outputs, seed: u64| {
+                let matrix = |shape: [usize; 2], seed| {
+                    leaf(&[4, shape[0], shape[1]][usize::from(!is_grouped)..], seed)
+                };
+                let (a, b) = (matrix([rank, inputs], seed + 1)?, matrix([outputs, rank], seed + 2)?);
+                let adapter = (rank > 0).then(|| LowRank { a, b, scale: 2.0, parts: vec![outputs] });
+                Ok(Linear { weight: matrix([outputs, inputs], seed)?, bias: None, adapter })
+            };
+            let results = |at_once: bool| {
+                let (x, gate_up, down) =
+                    (leaf(&[rows, 72], 0)?, linear(72, 2 * inner, 10)?, linear(inner, 40, 20)?);
+                let y = match at_once {
+                    true => swiglu_mlp(&x, [&gate_up, &down], groups)?,
+                    false => glu_linear_with(
+                        GluInput::Packed(&x.linear_with(&gate_up, groups)?),
+                        &down,
+                        groups,
+                        GluOptions::SWIGLU,
+                    )?,
+                };
+                y.backward_with(on.randn(y.shape(), 1, dtype).value(), BackwardOptions::default())?;
+                let leaves = gate_up.parameters().into_iter().chain(down.parameters()).flatten().chain([&x]);
+                Ok(Vec::from_iter(leaves.map(grad).chain([y.value().clone()])))
+            };
+            results(true)?
+                .iter()
+                .zip(&results(false)?)
+                .for_each(|(got, expected)| assert_same_bits(got, expected));
+        }
+        Ok(())
+    });
+}

@@ -2,7 +2,7 @@ use backfuse_matmul::{
     grouped::Groups,
     linear::{self, ForParameters, Layer},
 };
-use backfuse_swiglu::{Input, Options, linear as gated};
+use backfuse_swiglu::{Input, Options, linear as gated, mlp};
 use backfuse_tensor::{Result, Tensor};
 
 use super::or_zero;
@@ -10,6 +10,7 @@ use crate::{Var, apply};
 
 super::saved_state!(linear::Saved);
 super::saved_state!(gated::Saved);
+super::saved_state!(mlp::Saved);
 
 /// A weight, with a bias and a LoRA adapter if wanted. Parameters that have a main gradient get theirs added
 /// there by the matrix products themselves.
@@ -69,6 +70,27 @@ pub fn glu_linear_with(
             let ([first, second], [weight, bias, a, b]) =
                 gated::backward_with(ctx, saved, upstream, main_grads.each_ref().map(Option::as_ref))?;
             Ok(or_zero([first, second, weight, bias, a, b]))
+        },
+    )
+}
+
+/// A whole SwiGLU layer: [`glu_linear_with`] of `down`, after a `gate_up` layer whose outputs are the gate and then
+/// `up`. On Hopper, that layer's product applies the activation itself.
+pub fn swiglu_mlp(x: &Var, [gate_up, down]: [&Linear; 2], groups: Option<Groups<'_>>) -> Result<Var> {
+    let (absent, leaves) = (x.detach(), [gate_up, down].map(Leaves::of));
+    let parameters = [gate_up.parameters(), down.parameters()];
+    apply::<_, _, 9>(
+        "swiglu_mlp",
+        std::array::from_fn(
+            |at| if at == 0 { x } else { parameters.as_flattened()[at - 1].unwrap_or(&absent) },
+        ),
+        |ctx, [x, ..], needs| mlp::forward(ctx, x, [&values(gate_up)?, &values(down)?], groups, needs),
+        move |ctx, saved, upstream, _| {
+            let main_grads = leaves.each_ref().map(Leaves::main_grads);
+            let main_grads = main_grads.each_ref().map(|layer| layer.each_ref().map(Option::as_ref));
+            let (x, parameters) = mlp::backward(ctx, saved, upstream, main_grads)?;
+            let mut grads = [x].into_iter().chain(parameters.into_iter().flatten());
+            Ok(or_zero(std::array::from_fn(|_| grads.next().flatten())))
         },
     )
 }

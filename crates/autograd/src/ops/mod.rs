@@ -18,7 +18,7 @@ mod xent;
 pub use concat::concat;
 pub use embed::{embedding, embedding_with};
 pub use l1::l1_loss;
-pub use linear::{Linear, LowRank, glu_linear, glu_linear_with};
+pub use linear::{Linear, LowRank, glu_linear, glu_linear_with, swiglu_mlp};
 pub use moe::{grouped_matmul, permute_tokens, route, unpermute_tokens};
 pub use norm::{add_rms_norm, gated_rms_norm, layer_norm, rms_norm};
 pub use rope::{rms_norm_rope, rope, rope_with, split_rope};

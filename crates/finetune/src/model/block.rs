@@ -1,8 +1,8 @@
 //! One block of the decoder.
 
 use backfuse::{
-    Causal, Dispatch, GluInput, GluOptions, Groups, Linear, Masking, NormOptions, Result, SdpaOptions, Var,
-    add_rms_norm, concat, glu_linear_with, permute_tokens, route, sdpa_with, split_rope, unpermute_tokens,
+    Causal, Dispatch, Groups, Linear, Masking, NormOptions, Result, SdpaOptions, Var, add_rms_norm, concat,
+    permute_tokens, route, sdpa_with, split_rope, swiglu_mlp, unpermute_tokens,
 };
 
 use super::{Block, Config, Experts, Model, inputs::Places};
@@ -17,8 +17,8 @@ pub struct BlockWeights {
     qkv: Linear,
     output: Linear,
     router: Option<(Linear, Experts)>,
-    gate_up: Linear,
-    down: Linear,
+    /// Gate and up, and down.
+    mlp: [Linear; 2],
     /// Query heads, key heads, and their size.
     heads: [usize; 3],
     norm: NormOptions,
@@ -38,8 +38,7 @@ impl BlockWeights {
             qkv: linear("self_attn.qkv_proj")?,
             output: linear("self_attn.o_proj")?,
             router: experts.map(|_| linear("mlp.gate")).transpose()?.zip(experts),
-            gate_up: linear(&format!("{mlp}.gate_up_proj"))?,
-            down: linear(&format!("{mlp}.down_proj"))?,
+            mlp: [linear(&format!("{mlp}.gate_up_proj"))?, linear(&format!("{mlp}.down_proj"))?],
             heads: [config.heads, config.key_heads, config.head_size],
             norm: config.norm(),
             attention: SdpaOptions { causal: Causal::BottomRight, window, ..Default::default() },
@@ -56,10 +55,12 @@ impl BlockWeights {
         let (x, residual) = add_rms_norm(x, residual, &self.norms[0], self.norm)?;
         let (x, residual) =
             add_rms_norm(&self.attend(&x, places, past)?, &residual, &self.norms[1], self.norm)?;
-        let Some((router, experts)) = &self.router else { return Ok([self.mlp(&x, None)?, residual]) };
+        let mlp = self.mlp.each_ref();
+        let Some((router, experts)) = &self.router else { return Ok([swiglu_mlp(&x, mlp, None)?, residual]) };
         let (weights, chosen) = route(&x.linear_with(router, None)?, experts.route)?;
         let dispatch = Dispatch::new(&chosen, experts.count)?;
-        let rows = self.mlp(&permute_tokens(&x, &dispatch)?, Some(Groups::Offsets(&dispatch.offsets)))?;
+        let rows =
+            swiglu_mlp(&permute_tokens(&x, &dispatch)?, mlp, Some(Groups::Offsets(&dispatch.offsets)))?;
         Ok([unpermute_tokens(&rows, &weights, &dispatch)?, residual])
     }
 
@@ -77,11 +78,6 @@ impl BlockWeights {
         let masking = Masking { sequences: places.sequences.as_ref(), ..Default::default() };
         let mixed = sdpa_with(&q, &k, &v, masking, self.attention)?.transpose(1, 2)?;
         mixed.reshape(&[batch, tokens, heads * size])?.linear_with(&self.output, None)
-    }
-
-    fn mlp(&self, x: &Var, groups: Option<Groups<'_>>) -> Result<Var> {
-        let gate_up = x.linear_with(&self.gate_up, groups)?;
-        glu_linear_with(GluInput::Packed(&gate_up), &self.down, groups, GluOptions::SWIGLU)
     }
 }
 

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use backfuse::{
-    Chunking, EmbeddingOptions, Head, RopeTables, Scalar, Tensor, Var, XentOptions, add_rms_norm, checkpoint,
-    embedding_with, linear_cross_entropy, no_grad, recompute_cheap,
+    Chunking, Device, EmbeddingOptions, Head, RopeTables, Scalar, Tensor, Var, XentOptions, add_rms_norm,
+    checkpoint, embedding_with, linear_cross_entropy, no_grad, recompute_cheap,
 };
 
 use super::{
@@ -13,6 +13,10 @@ use super::{
     layers::{EMBEDDING, HEAD},
 };
 use crate::data::Batch;
+
+/// For the loss, where time counts for more than memory. With its logits in one chunk, a trained head's gradient needs
+/// no sum of its own.
+const ROOMY_SCRATCH: usize = 5 << 30;
 
 /// A Llama, Qwen2, Qwen3 or Qwen3-MoE language model.
 pub struct Model {
@@ -59,8 +63,17 @@ impl Model {
                 checkpoint([x, residual], move |state| block.forward(state, &places, None))
             }
         })?;
-        let chunking = Chunking { most_kept: inputs.most_kept, ..Chunking::default() };
-        let head = Head { weight: self.head()?, bias: None, chunking };
+        let weight = self.head()?;
+        let is_roomy = recompute == Recompute::None
+            && weight.requires_grad()
+            && weight.device() != Device::Cpu
+            && hidden.requires_grad();
+        let chunking = Chunking {
+            most_kept: inputs.most_kept,
+            scratch_bytes: is_roomy.then_some(ROOMY_SCRATCH),
+            ..Chunking::default()
+        };
+        let head = Head { weight, bias: None, chunking };
         Ok(linear_cross_entropy(
             &hidden,
             head,

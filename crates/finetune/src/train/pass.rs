@@ -51,7 +51,7 @@ impl Pass {
         };
         let last =
             self.replay.take().filter(|(held, _)| batch.lengths.is_none() && held.ids.shape() == batch.shape);
-        if batch.lengths.is_some() || std::env::var_os("EAGER").is_some() {
+        if batch.lengths.is_some() {
             return differentiate(&inputs).map(|()| self.loss.clone());
         }
         if let Some((held, _)) = &last {

@@ -6,6 +6,7 @@ mod cpu;
 pub(crate) mod cuda;
 
 use backfuse_aclnn::Queue;
+use backfuse_cuda::Source;
 use backfuse_elementwise::{contiguous, copy};
 use backfuse_tensor::{Backend, Check, Context, DType, Error, Layout, Result, SavedTensor, Tensor, dims};
 
@@ -139,6 +140,8 @@ pub(crate) struct Pass {
     /// Two more operands, laid out as the first two, whose product joins the sums.
     second: Option<[Tensor; 2]>,
     bias: Option<Tensor>,
+    /// Device code that joins the two halves of each row of `out`, and where its result goes.
+    gate: Option<(&'static Source, Tensor)>,
 }
 
 impl Pass {
@@ -161,15 +164,29 @@ impl Pass {
             groups: groups.transpose()?,
             second: None,
             bias: None,
+            gate: None,
         })
     }
 
-    /// Adds a second product and a bias. Only the CPU and Hopper's kernel do that, and only for operands that are
-    /// not empty.
-    pub fn plus(self, ctx: &Context, [left, right]: &[Tensor; 2], bias: Option<&Tensor>) -> Result<Pass> {
-        let right = if self.form == Form::RowsTransposed { &flip(right)? } else { right };
-        let second = Some([with_dense_rows(ctx, left)?, with_dense_rows(ctx, right)?]);
-        Ok(Pass { second, bias: bias.map(|bias| contiguous(ctx, bias)).transpose()?, ..self })
+    /// Adds a second product, a bias and a gate, for operands that are not empty. Only Hopper's kernel takes them,
+    /// and the CPU the first two.
+    pub fn plus(
+        self,
+        ctx: &Context,
+        second: Option<&[Tensor; 2]>,
+        bias: Option<&Tensor>,
+        gate: Option<(&'static Source, Tensor)>,
+    ) -> Result<Pass> {
+        let second = second.map(|[left, right]| {
+            let right = if self.form == Form::RowsTransposed { &flip(right)? } else { right };
+            Ok([with_dense_rows(ctx, left)?, with_dense_rows(ctx, right)?])
+        });
+        Ok(Pass {
+            second: second.transpose()?,
+            bias: bias.map(|bias| contiguous(ctx, bias)).transpose()?,
+            gate,
+            ..self
+        })
     }
 
     pub fn run(self, ctx: &Context) -> Result<Tensor> {

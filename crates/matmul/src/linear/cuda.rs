@@ -24,6 +24,15 @@ const THREADS: usize = 256;
 /// More would not fit in the registers, nor in the shared memory of every card.
 const LARGEST_RANK: usize = 96;
 
+/// The shared memory that every card has, and that two blocks can each have on Hopper.
+const SHARED_WITH_ANOTHER: usize = Specs::PORTABLE.shared_memory;
+
+/// As q, k and v are.
+const MOST_PARTS: usize = 3;
+
+/// The columns of a block that reduces.
+const TILE_COLS: usize = 256;
+
 /// One pass over a wide matrix, for a projection, a reduction or both.
 pub(super) struct Thin {
     rank: usize,
@@ -31,14 +40,18 @@ pub(super) struct Thin {
     reduces: bool,
     /// Whether the factor and the sums lie in memory as `[rank, width]`.
     rank_first: bool,
+    parts: usize,
+    /// The tile of columns with which each part starts. Past the last part, the number of tiles.
+    starts: [usize; MOST_PARTS + 1],
 }
 
 /// A program for each regime of this module's device code.
-pub fn programs(_: Specs, dtype: DType) -> Vec<Program> {
+pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
     let regimes = [(24, true, false, true), (8, true, true, false), (LARGEST_RANK, false, true, true)];
     let thin =
         regimes.into_iter().filter(|_| dtype != DType::F32).map(|(rank, projects, reduces, rank_first)| {
-            Thin { rank, projects, reduces, rank_first }.program([dtype, DType::I32])
+            Thin { rank, projects, reduces, rank_first, parts: 1, starts: [0; _] }
+                .program(specs.shared_memory, [dtype, DType::I32])
         });
     thin.chain([Program::new(&SHELTER)]).collect()
 }
@@ -47,26 +60,49 @@ impl Thin {
     /// `None` for what the kernel does not do.
     pub fn new(
         wide: &Tensor,
+        parts: &[usize],
         projection: Option<&Projection>,
         reduction: Option<&Reduction>,
     ) -> Option<Thin> {
         let (factor, sums) = (projection.map(|it| &it.factor), reduction.map(|it| &it.sums));
         let model = sums.or(factor)?;
         let (rank, rank_first) = (model.shape()[model.rank() - 1], !model.is_contiguous());
-        let plan = Thin { rank, projects: factor.is_some(), reduces: sums.is_some(), rank_first };
+        let starts = std::array::from_fn(|part| parts.iter().take(part).sum::<usize>().div_ceil(TILE_COLS));
+        let plan = Thin {
+            rank,
+            projects: factor.is_some(),
+            reduces: sums.is_some(),
+            rank_first,
+            parts: parts.len(),
+            starts,
+        };
+        let are_whole_tiles = parts.iter().rev().skip(1).all(|len| len.is_multiple_of(TILE_COLS));
+        let takes_parts = parts.len() == 1
+            || parts.len() <= MOST_PARTS && plan.reduces && rank.is_multiple_of(8) && are_whole_tiles;
         let is_possible = wide.dtype() != DType::F32 && wide.numel() > 0 && model.numel() > 0;
         let fits =
             rank.is_multiple_of(4) && rank <= LARGEST_RANK && wide.shape().iter().all(|&len| len < 1 << 30);
-        (is_possible && fits && plan.ring().0 >= 2).then_some(plan)
+        (is_possible && takes_parts && fits && plan.ring(SHARED_WITH_ANOTHER).0 >= 2).then_some(plan)
     }
 
     /// The rows and columns of one step.
     fn step(&self) -> [usize; 2] {
-        if self.reduces { [32, 256] } else { [64, 128] }
+        if self.reduces { [32, TILE_COLS] } else { [64, 128] }
     }
 
-    /// The stages that fit on every card, and the shared memory that they take.
-    fn ring(&self) -> (usize, usize) {
+    /// The warps that fetch, that reduce and that project.
+    fn warps(&self, room: usize) -> [usize; 3] {
+        // More warps leave too few registers for the sums of a high rank.
+        let fetching = if room > SHARED_WITH_ANOTHER && self.rank <= 32 { 8 } else { 4 };
+        match (self.reduces, self.projects) {
+            (true, true) => [fetching, 4, 2],
+            (true, false) => [fetching, 8, 0],
+            _ => [fetching, 0, 4],
+        }
+    }
+
+    /// The stages that fit in `room`, and the shared memory that they take.
+    fn ring(&self, room: usize) -> (usize, usize) {
         let ([rows, cols], rank) = (self.step(), self.rank.next_multiple_of(16));
         let bytes = |height: usize, width: usize| 2 * height * (width + 8);
         let factor = if self.rank_first { bytes(rank, cols) } else { bytes(cols, rank) };
@@ -74,12 +110,13 @@ impl Thin {
             true => (usize::from(self.projects) * factor, bytes(rows, cols) + bytes(rows, rank)),
             false => (0, bytes(rows, cols) + factor),
         };
-        let stages = (((99 << 10) - fixed) / stage).min(4);
+        let stages = ((room - fixed) / stage).min(8);
         (stages, fixed + stages * stage)
     }
 
-    fn program(&self, [dtype, index]: [DType; 2]) -> Program {
-        let ([rows, cols], (stages, shared_memory)) = (self.step(), self.ring());
+    fn program(&self, room: usize, [dtype, index]: [DType; 2]) -> Program {
+        let ([rows, cols], (stages, shared_memory)) = (self.step(), self.ring(room));
+        let [fetching, reducing, projecting] = self.warps(room);
         (Program::new(&THIN).dtype("T", dtype).dtype("Index", index))
             .number("FORM", if self.reduces { Form::Depth } else { Form::Rows } as usize)
             .number("TILE_ROWS", if self.reduces { cols } else { rows })
@@ -87,6 +124,9 @@ impl Thin {
             .number("STEP_ROWS", rows)
             .number("STEP_COLS", cols)
             .number("PROJECTS", self.projects)
+            .number("FETCHING", fetching)
+            .number("REDUCING", reducing)
+            .number("PROJECTING", projecting)
             .number("RANK_FIRST", self.rank_first)
             .number("THREADS", THREADS)
             .number("SHARED_BYTES", shared_memory)
@@ -102,15 +142,16 @@ impl Thin {
         reduction: Option<&Reduction>,
     ) -> Result<()> {
         let ([rows, width], [step_rows, step_cols]) = ([0, 1].map(|axis| wide.shape()[axis]), self.step());
+        // A reduction without groups has one block on each multiprocessor.
+        let specs = stream.gpu().specs();
+        let room = if self.reduces && groups.is_none() { specs.shared_memory } else { SHARED_WITH_ANOTHER };
         let program =
-            self.program([wide.dtype(), groups.map_or(DType::I32, |groups| groups.tensor().dtype())]);
+            self.program(room, [wide.dtype(), groups.map_or(DType::I32, |groups| groups.tensor().dtype())]);
         let across = width.div_ceil(step_cols);
         // Without groups, a reduction cuts the rows into enough even ones to fill the card.
         let count = match groups {
             Some(groups) => groups.tensor().numel(),
-            None if self.reduces => {
-                (stream.gpu().specs().processors / across).clamp(1, rows.div_ceil(step_rows))
-            }
+            None if self.reduces => (specs.processors / across).clamp(1, rows.div_ceil(step_rows)),
             None => 1,
         };
         let sizes = [count, rows, width, self.rank];
@@ -125,10 +166,10 @@ impl Thin {
         })?;
         let (wide, thin) =
             (with_dense_rows(ctx, wide)?, reduction.map(|it| with_dense_rows(ctx, &it.thin)).transpose()?);
-        let room =
+        let terms =
             |wanted: bool, shape: [usize; 3]| wanted.then(|| ctx.empty(&shape, DType::F32)).transpose();
-        let projected = room(self.projects && self.reduces, [across, rows, self.rank])?;
-        let reduced = room(self.reduces, [count, width, self.rank])?;
+        let projected = terms(self.projects && self.reduces, [across, rows, self.rank])?;
+        let reduced = terms(self.reduces, [count, width, self.rank])?;
         let results = (
             (
                 Tensor::optional_rows_arg_mut(projection.map(|it| &it.out), stream)?,
@@ -139,6 +180,7 @@ impl Thin {
                 Tensor::optional_address_mut(reduced.as_ref(), stream)?,
             ],
         );
+        let results = (results, (self.parts, self.starts));
         let args: &[&dyn Arg] = &[
             &problem,
             &wide.rows_arg(stream)?,
@@ -147,17 +189,24 @@ impl Thin {
             &results,
         ];
         let blocks = if self.reduces { count * across } else { (rows / step_rows + count + 1).min(rows) };
-        let grid = Grid { shared_memory: self.ring().1, ..Grid::early(blocks, THREADS) };
+        let grid = Grid {
+            shared_memory: self.ring(room).1,
+            ..Grid::early(blocks, 32 * self.warps(room).iter().sum::<usize>())
+        };
         // SAFETY: inputs have dense rows aligned to 16 bytes, results have room, and the groups have been checked.
         unsafe { stream.launch(&program, c"thin_products", grid, args) }?;
 
         let Some(Reduction { sums, .. }) = reduction else { return Ok(()) };
-        let terms = [across, if groups.is_some() { 1 } else { count }];
-        let lens = [usize::from(self.projects) * rows * self.rank, sums.numel()];
-        let args: &[&dyn Arg] =
-            &[&results, &sums.address_mut(stream)?, &self.rank, &(lens, terms), &stream.fault_site(OP)];
+        let terms = if groups.is_some() { 1 } else { count };
+        let lens = [usize::from(self.projects) * rows * self.parts * self.rank, sums.numel()];
+        let args: &[&dyn Arg] = &[
+            &results,
+            &sums.address_mut(stream)?,
+            &([rows, self.rank], (lens, terms)),
+            &stream.fault_site(OP),
+        ];
         let grid = Grid::early(((lens[0] + lens[1]) / 4).div_ceil(THREADS / 4), THREADS);
-        // SAFETY: the sums have no gaps, and the partial results hold `terms` runs of these lengths.
+        // SAFETY: the sums have no gaps, and the first kernel has written every term.
         unsafe { stream.launch(&program, c"add_up", grid, args) }
     }
 }

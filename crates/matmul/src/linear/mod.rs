@@ -5,8 +5,12 @@
 pub(crate) mod cuda;
 mod products;
 
+use backfuse_cuda::Source;
 use backfuse_elementwise::{accumulate, as_matrix, cast, copy, full, sum_to};
 use backfuse_tensor::{Check, Context, DType, Dims, Error, Result, SavedTensor, Tensor, dims};
+
+#[doc(hidden)]
+pub use crate::grouped::cuda::{gated_program, with_gate};
 
 use self::products::{Products, Projection, Reduction};
 use crate::{
@@ -68,11 +72,9 @@ impl<T> Layer<T> {
     }
 }
 
-impl<T> LowRank<T> {
-    /// Each part's first output, and the number of its outputs.
-    fn ranges(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.parts.iter().scan(0, |end, &len| Some((std::mem::replace(end, *end + len), len)))
-    }
+/// Each part's first output, and the number of its outputs.
+fn ranges(parts: &[usize]) -> impl Iterator<Item = (usize, usize)> {
+    parts.iter().scan(0, |end, &len| Some((std::mem::replace(end, *end + len), len)))
 }
 
 /// What [`backward`] needs.
@@ -101,8 +103,22 @@ pub fn forward(
     x: &Tensor,
     layer: &Layer<Tensor>,
     groups: Option<Groups<'_>>,
-    mut needs: [bool; 5],
+    needs: [bool; 5],
 ) -> Result<(Tensor, Saved)> {
+    forward_gated(ctx, x, layer, groups, needs, None).map(|(out, _, saved)| (out, saved))
+}
+
+/// As [`forward`]. Where the product can do so at a gain, it also applies a `gate` made by [`with_gate`] to the two
+/// halves of each row of the result, and gives that second.
+#[doc(hidden)]
+pub fn forward_gated(
+    ctx: &Context,
+    x: &Tensor,
+    layer: &Layer<Tensor>,
+    groups: Option<Groups<'_>>,
+    mut needs: [bool; 5],
+    gate: Option<&'static Source>,
+) -> Result<(Tensor, Option<Tensor>, Saved)> {
     check(&ctx.begin(OP, x), x, layer, groups)?;
     let (products, rows) = (Products { ctx, groups }, as_matrix(ctx, x, 1)?);
     let project = |adapter: &LowRank<Tensor>| {
@@ -112,8 +128,10 @@ pub fn forward(
         Ok([out, flip(&block_diagonal(ctx, adapter)?)?])
     };
     let second = layer.adapter.as_ref().map(project).transpose()?;
-    let out = products.sum([&rows, &flip(&layer.weight)?], second.as_ref(), layer.bias.as_ref())?;
-    let out = out.view(&[&x.shape()[..x.rank() - 1], &out.shape()[1..]].concat())?;
+    let (out, gated) =
+        products.sum([&rows, &flip(&layer.weight)?], second.as_ref(), layer.bias.as_ref(), gate)?;
+    let like_x = |rows: Tensor| rows.view(&[&x.shape()[..x.rank() - 1], &rows.shape()[1..]].concat());
+    let (out, gated) = (like_x(out)?, gated.map(like_x).transpose()?);
 
     needs[1..].iter_mut().zip(layer.parameters()).for_each(|(needs, given)| *needs &= given.is_some());
     let Layer { weight, adapter, .. } = layer.try_map(|parameter| Ok(parameter.save()))?;
@@ -127,7 +145,7 @@ pub fn forward(
         dtype: x.dtype(),
         needs,
     };
-    Ok((out, saved))
+    Ok((out, gated, saved))
 }
 
 fn check(check: &Check, x: &Tensor, layer: &Layer<Tensor>, groups: Option<Groups<'_>>) -> Result<()> {
@@ -166,10 +184,10 @@ fn check(check: &Check, x: &Tensor, layer: &Layer<Tensor>, groups: Option<Groups
 }
 
 /// `[out, parts · rank]`, in which each part's B meets only its own A.
-fn block_diagonal(ctx: &Context, adapter @ LowRank { b, parts, .. }: &LowRank<Tensor>) -> Result<Tensor> {
+fn block_diagonal(ctx: &Context, LowRank { b, parts, .. }: &LowRank<Tensor>) -> Result<Tensor> {
     let (&[outputs, rank], 2..) = (b.shape(), parts.len()) else { return Ok(b.clone()) };
     let all = full(ctx, &[outputs, parts.len() * rank], b.dtype(), 0.0)?;
-    for (part, (start, len)) in adapter.ranges().enumerate() {
+    for (part, (start, len)) in ranges(parts).enumerate() {
         copy(ctx, &all.narrow(0, start, len)?.narrow(1, part * rank, rank)?, &b.narrow(0, start, len)?)?;
     }
     Ok(all)
@@ -236,26 +254,16 @@ pub fn backward_through<T>(
 
     let (grad_a, grad_b, mut second) = (sums(2)?, sums(3)?, None);
     if let Some((adapter, [a, b])) = saved.adapter.as_ref().zip(factors.as_ref()) {
-        let (axis, rank) = (b.rank() - 2, b.shape()[b.rank() - 1]);
-        let shape = [upstream.shape()[0], a.shape()[axis]];
+        let shape = [upstream.shape()[0], a.shape()[a.rank() - 2]];
         let grad_low = (needs[0] || needs[3]).then(|| ctx.empty(&shape, *dtype)).transpose()?;
-        for (part, (start, len)) in adapter.ranges().enumerate() {
-            let (own, columns) = (
-                |all: &Tensor| all.narrow(axis, start, len),
-                |all: &Tensor| all.narrow(1, part * rank, rank),
-            );
-            let projection =
-                |out| Ok(Projection { factor: own(b)?, scale: adapter.scale, out: columns(out)? });
-            let reduction = |(low, sums)| Ok(Reduction { thin: columns(low)?, sums: own(sums)? });
-            products.thin(
-                &upstream.narrow(1, start, len)?,
-                grad_low.as_ref().map(projection).transpose()?,
-                saved.low.as_ref().zip(grad_b.as_ref()).map(reduction).transpose()?,
-            )?;
-        }
+        let projection =
+            grad_low.clone().map(|out| Projection { factor: b.clone(), scale: adapter.scale, out });
+        let reduction = saved.low.clone().zip(grad_b.clone()).map(|(thin, sums)| Reduction { thin, sums });
+        products.thin_in_parts(upstream, &adapter.parts, projection, reduction)?;
         second = grad_low.map(|grad_low| [grad_low, a.clone()]);
     }
-    let grad_x = |weight| products.sum([upstream, &get(weight)?], second.as_ref(), None)?.view(x_shape);
+    let grad_x =
+        |weight| products.sum([upstream, &get(weight)?], second.as_ref(), None, None)?.0.view(x_shape);
     let wants_x = needs[1] || needs[3];
     let (earlier, x) = through(saved.weight.as_ref().map(grad_x).transpose()?, wants_x)?;
 

@@ -1,9 +1,10 @@
 //! The products that a layer is made of, each by the best means that the device has.
 
+use backfuse_cuda::Source;
 use backfuse_elementwise::{accumulate, add, copy, fill, scale};
 use backfuse_tensor::{Backend, Context, DType, Result, Tensor};
 
-use super::cuda;
+use super::{cuda, ranges};
 use crate::{
     Destination, Epilogue, flip,
     grouped::{self, Groups, Pass},
@@ -34,38 +35,56 @@ pub(super) fn can_add_into(sums: &Tensor, operand: &Tensor) -> bool {
 }
 
 impl Products<'_> {
-    /// `left · right`, plus a second such product and a bias.
+    /// `left · right`, plus a second such product and a bias; and if the kernel has applied the `gate`, its result.
     pub fn sum(
+        &self,
+        [left, right]: [&Tensor; 2],
+        second: Option<&[Tensor; 2]>,
+        bias: Option<&Tensor>,
+        gate: Option<&'static Source>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let (ctx, shape) = (self.ctx, [left.shape()[0], right.shape()[right.rank() - 1]]);
+        let (can_fuse, gate) = match ctx.backend() {
+            Backend::Cpu => (true, None),
+            Backend::Cuda(stream) => {
+                let depth = second.map_or(0, |[left, _]| left.shape()[1]);
+                let can_gate = bias.is_none() && shape[1].is_multiple_of(grouped::cuda::GATED_MULTIPLE);
+                let ungrouped = self.groups.is_none().then_some(shape);
+                (
+                    grouped::cuda::suits_fusing(stream, left.dtype(), depth, ungrouped),
+                    gate.filter(|_| can_gate),
+                )
+            }
+            Backend::Ascend(_) => (false, None),
+        };
+        // A gate alone does not make up for leaving the vendor's product.
+        if !can_fuse
+            || left.numel() == 0
+            || right.numel() == 0
+            || second.is_none() && (gate.is_none() || self.groups.is_none())
+        {
+            return self.sum_in_turn([left, right], second, bias).map(|out| (out, None));
+        }
+        let gate =
+            gate.map(|gate| Ok((gate, ctx.empty(&[shape[0], shape[1] / 2], left.dtype())?))).transpose()?;
+        let pass = Pass::new(ctx, left, right, self.groups)?.plus(ctx, second, bias, gate.clone())?;
+        Ok((pass.run(ctx)?, gate.map(|(_, gated)| gated)))
+    }
+
+    fn sum_in_turn(
         &self,
         [left, right]: [&Tensor; 2],
         second: Option<&[Tensor; 2]>,
         bias: Option<&Tensor>,
     ) -> Result<Tensor> {
         let (ctx, shape) = (self.ctx, [left.shape()[0], right.shape()[right.rank() - 1]]);
-        let has_work = left.numel() > 0 && right.numel() > 0;
-        let is_fused = match ctx.backend() {
-            Backend::Cpu => true,
-            Backend::Cuda(stream) => {
-                let depth = second.map_or(0, |[left, _]| left.shape()[1]);
-                grouped::cuda::suits_two_products(
-                    stream,
-                    left.dtype(),
-                    depth,
-                    self.groups.is_none().then_some(shape),
-                )
-            }
-            Backend::Ascend(_) => false,
-        };
-        if let Some(second) = second.filter(|_| is_fused && has_work) {
-            return Pass::new(ctx, left, right, self.groups)?.plus(ctx, second, bias)?.run(ctx);
-        }
         if self.groups.is_some() {
             let out = self.plain(left, right)?;
             return second.map_or(Ok(out.clone()), |[left, right]| add(ctx, &out, &self.plain(left, right)?));
         }
         let (out, mut epilogue) =
             (ctx.empty(&shape, left.dtype())?, bias.map_or(Epilogue::None, Epilogue::Bias));
-        if !has_work {
+        if left.numel() == 0 || right.numel() == 0 {
             return bias.map_or_else(|| fill(ctx, &out, 0.0), |bias| copy(ctx, &out, bias)).map(|()| out);
         }
         // The small one first, since the large one has the time to read what it adds to.
@@ -83,7 +102,8 @@ impl Products<'_> {
         reduction: Option<Reduction>,
     ) -> Result<()> {
         if let Backend::Cuda(stream) = self.ctx.backend()
-            && let Some(plan) = cuda::Thin::new(wide, projection.as_ref(), reduction.as_ref())
+            && let Some(plan) =
+                cuda::Thin::new(wide, &wide.shape()[1..], projection.as_ref(), reduction.as_ref())
         {
             return plan.run(self, stream, wide, projection.as_ref(), reduction.as_ref());
         }
@@ -95,6 +115,35 @@ impl Products<'_> {
             Some(Reduction { thin, sums }) => self.add_outer(&thin, wide, &flip(&sums)?),
             None => Ok(()),
         }
+    }
+
+    /// [`Products::thin`] for each of `wide`'s `parts` of columns. A part has those rows of the factor and of the sums,
+    /// and columns of its own in the other two matrices.
+    pub fn thin_in_parts(
+        &self,
+        wide: &Tensor,
+        parts: &[usize],
+        projection: Option<Projection>,
+        reduction: Option<Reduction>,
+    ) -> Result<()> {
+        if let Backend::Cuda(stream) = self.ctx.backend()
+            && let Some(plan) = cuda::Thin::new(wide, parts, projection.as_ref(), reduction.as_ref())
+        {
+            return plan.run(self, stream, wide, projection.as_ref(), reduction.as_ref());
+        }
+        ranges(parts).enumerate().try_for_each(|(part, (start, len))| {
+            let rows = |all: &Tensor| all.narrow(all.rank() - 2, start, len);
+            let columns = |all: &Tensor| {
+                all.narrow(1, all.shape()[1] / parts.len() * part, all.shape()[1] / parts.len())
+            };
+            let projection = projection
+                .as_ref()
+                .map(|it| Ok(Projection { factor: rows(&it.factor)?, out: columns(&it.out)?, ..*it }));
+            let reduction = reduction
+                .as_ref()
+                .map(|it| Ok(Reduction { thin: columns(&it.thin)?, sums: rows(&it.sums)? }));
+            self.thin(&wide.narrow(1, start, len)?, projection.transpose()?, reduction.transpose()?)
+        })
     }
 
     /// `leftᵀ · right`, for two matrices with the same rows.

@@ -5,13 +5,15 @@
 // An operand whose rows are grouped is mapped as [first row, 64 rows, columns]. A panel of fewer rows is asked for
 // from a negative row, so it gets zeros and then those rows, and never another group's.
 //
-// The sums may start with a second product, of depth SECOND, and end with a bias.
+// The sums may start with a second product, of depth SECOND, and end with a bias. If they are GATED, the result has
+// twice the problem's columns: a block takes the same ones of each half, and also stores what `gated` makes of them.
 
 constexpr int CLUSTER = CLUSTER_ROWS * CLUSTER_COLS, PANEL_BYTES = 64 * 128, CONSUMER_WARPS = 8;
-constexpr int SECOND_STEPS = (SECOND + 63) / 64;
-static_assert(TILE_ROWS == 128 * CLUSTER_ROWS && TILE_COLS == 256 * CLUSTER_COLS && THREADS == 32 * (CONSUMER_WARPS + 2));
+constexpr int SECOND_STEPS = (SECOND + 63) / 64, BLOCK_COLS = GATED ? 128 : 256;
+static_assert(TILE_ROWS == 128 * CLUSTER_ROWS && TILE_COLS == BLOCK_COLS * CLUSTER_COLS && THREADS == 32 * (CONSUMER_WARPS + 2));
 
 struct Operands { TensorMap left, right; };
+struct Extras { const T* bias; T* gated; };
 
 struct Shared {
     struct Stage { char left[2][PANEL_BYTES], right[4][PANEL_BYTES]; } stages[STAGES];
@@ -42,10 +44,14 @@ struct Part {
         if (job.group < 0) return false;
         if (signals) shared().job_taken.arrive_in(0);
         corner = problem.corner(job);
-        corner.y += block_rank() / CLUSTER_ROWS * 256;
+        corner.y += block_rank() / CLUSTER_ROWS * BLOCK_COLS;
         // With no depth, one step of zeros clears the sums.
         steps = max((problem.depth(job) + 63) / 64, 1);
         return true;
+    }
+
+    DEVICE int side(const Problem& problem, int panel) const {
+        return corner.y + (GATED ? panel / 2 * int(problem.cols) + panel % 2 * 64 : panel * 64);
     }
 
     // Blocks take rows in turn, so that they share a short tile evenly.
@@ -109,7 +115,7 @@ DEVICE void produce(const Problem& problem, const Operands& first, const Operand
                 copy_panel<CLUSTER_COLS>(stage.left[i + across], left, at, filled, same_rows);
             }
             UNROLL for (int i = 0; i < 4; i += CLUSTER_ROWS) {
-                const int col = part.corner.y + (i + down) * 64;
+                const int col = part.side(problem, i + down);
                 const int3 at = FORM == DEPTH  ? grouped(col, depth)
                                 : FORM == ROWS ? make_int3(col, depth, job.group)
                                                : make_int3(depth, col, job.group);
@@ -119,26 +125,33 @@ DEVICE void produce(const Problem& problem, const Operands& first, const Operand
     }
 }
 
-// Writes the warp's 16 rows, from `row` of its group's part of the result, through the copy engine.
-DEVICE void store_panels(const TensorMap& out, const Part& part, int row, const float (&sums)[128]) {
+// Writes 64 columns of the warp's 16 rows. They start `first` rows from row `top` of their group's part of the
+// result. Whole, aligned panels go through the copy engine, by the warp's buffers in `turn`.
+DEVICE void store_sums(const Problem& to, const TensorMap& map, const Job& job, int top, int first, int side, int turn,
+                       const float* sums) {
     const int lane = threadIdx.x % 32;
-    UNROLL for (int panel = 0; panel < 4; panel++) {
-        char* buffer = shared().results[threadIdx.x / 32][panel % 2];
-        if (lane == 0) asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
-        __syncwarp();
-        store_panel(buffer, &sums[panel * 32]);
-        publish_writes();
-        __syncwarp();
-        if (lane == 0)
-            asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-                         "cp.async.bulk.commit_group;"
-                         ::"l"(&out), "r"(part.corner.y + panel * 64), "r"(FORM == DEPTH ? row : part.job.begin + row),
-                         "r"(FORM == DEPTH ? part.job.group : 0), "r"(shared_address(buffer))
-                         : "memory");
+    if (first < 0 || to.cols % 8 != 0) {
+        UNROLL for (int i = 0; i < 32; i += 2) {
+            const int row = first + i / 2 % 2 * 8 + lane / 4;
+            if (row >= 0) to.store_pair(job, top + row, side + i / 4 * 8 + lane % 4 * 2, sums[i], sums[i + 1]);
+        }
+        return;
     }
+    char* buffer = shared().results[threadIdx.x / 32][turn % 2];
+    if (lane == 0) asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
+    __syncwarp();
+    store_panel(buffer, sums);
+    publish_writes();
+    __syncwarp();
+    if (lane == 0)
+        asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+                     "cp.async.bulk.commit_group;"
+                     ::"l"(&map), "r"(side), "r"((FORM == DEPTH ? 0 : job.begin) + top + first),
+                     "r"(FORM == DEPTH ? job.group : 0), "r"(shared_address(buffer))
+                     : "memory");
 }
 
-DEVICE void consume(const Problem& problem, const TensorMap& out, const T* bias) {
+DEVICE void consume(const Problem& problem, const TensorMap& out, const TensorMap& gated_out, Extras extras) {
     constexpr bool LEFT_TRANSPOSED = FORM == DEPTH, RIGHT_TRANSPOSED = FORM != ROWS_TRANSPOSED;
     // Through a shuffle, so that the compiler knows it to be the same across the warp.
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
@@ -179,18 +192,27 @@ DEVICE void consume(const Problem& problem, const TensorMap& out, const T* bias)
         pin(sums);
         release(previous);
 
-        if (SECOND > 0 && bias)
+        if (SECOND > 0 && !GATED && extras.bias)
             UNROLL for (int i = 0; i < 128; i++)
-                sums[i] += widen(bias[min(part.corner.y + i / 4 * 8 + lane % 4 * 2 + i % 2, int(problem.cols) - 1)]);
+                sums[i] += widen(extras.bias[min(part.corner.y + i / 4 * 8 + lane % 4 * 2 + i % 2, int(problem.cols) - 1)]);
 
         // Negative where a short panel's zeros lie.
         const int first = warp % 4 * 16 - (FORM == DEPTH ? 0 : missing_rows(rows));
-        if (first >= 0 && problem.cols % 8 == 0) {
-            store_panels(out, part, top + first, sums);
-        } else if (first > -16) {
-            UNROLL for (int i = 0; i < 128; i += 2) {
-                const int row = first + i / 2 % 2 * 8 + lane / 4, col = part.corner.y + i / 4 * 8 + lane % 4 * 2;
-                if (row >= 0) problem.store_pair(part.job, top + row, col, sums[i], sums[i + 1]);
+        if (first <= -16 || part.corner.y >= problem.cols) continue;
+        Problem to = problem;
+        if (GATED) to.cols *= 2;
+        UNROLL for (int panel = 0; panel < 4; panel++)
+            store_sums(to, out, part.job, top, first, part.side(problem, panel), panel, &sums[panel * 32]);
+        if constexpr (GATED) {
+            to.out = extras.gated, to.cols = problem.cols;
+            UNROLL for (int panel = 0; panel < 2; panel++) {
+                float values[32];
+                UNROLL for (int i = 0; i < 32; i += 2) {
+                    const auto pair = [&](int at) { return widen_pair<T>(narrow_pair<T>(sums[at], sums[at + 1])); };
+                    const float2 gate = pair(panel * 32 + i), up = pair(64 + panel * 32 + i);
+                    values[i] = gated(gate.x, up.x), values[i + 1] = gated(gate.y, up.y);
+                }
+                store_sums(to, gated_out, part.job, top, first, part.side(problem, panel), panel, values);
             }
         }
     }
@@ -199,7 +221,8 @@ DEVICE void consume(const Problem& problem, const TensorMap& out, const T* bias)
 
 KERNEL(THREADS, 1)
 grouped_matmul(const __grid_constant__ Problem problem, const __grid_constant__ Operands first,
-               const __grid_constant__ Operands second, const __grid_constant__ TensorMap out, const T* bias) {
+               const __grid_constant__ Operands second, const __grid_constant__ TensorMap out,
+               const __grid_constant__ TensorMap gated_out, Extras extras) {
     if (threadIdx.x == 0) {
         for (Barrier& barrier : shared().filled) barrier.init(1);
         for (Barrier& barrier : shared().emptied) barrier.init(CONSUMER_WARPS * CLUSTER);
@@ -209,7 +232,7 @@ grouped_matmul(const __grid_constant__ Problem problem, const __grid_constant__ 
     announce_barriers();
     await_cluster();
     await_earlier_kernels();
-    if (threadIdx.x < 32 * CONSUMER_WARPS) consume(problem, out, bias);
+    if (threadIdx.x < 32 * CONSUMER_WARPS) consume(problem, out, gated_out, extras);
     else if (threadIdx.x == 32 * CONSUMER_WARPS) produce(problem, first, second);
     else if (threadIdx.x == 32 * (CONSUMER_WARPS + 1) && block_rank() == 0) schedule(problem);
     // A block's barriers must outlive the others' arrivals on them.

@@ -9,7 +9,15 @@ use super::{Form, Groups, OP, Pass, bad_group};
 pub(crate) const GROUPS: (&str, &str) = ("groups.cuh", include_str!("groups.cuh"));
 pub(crate) const SLAB: (&str, &str) = ("slab.cuh", include_str!("slab.cuh"));
 static PORTABLE: Source = Source(&[MATRIX_UNITS, GROUPS, SLAB, ("portable.cu", include_str!("portable.cu"))]);
-static HOPPER: Source = Source(&[MATRIX_UNITS, GROUPS, ("hopper.cu", include_str!("hopper.cu"))]);
+static HOPPER: Source = Source(&with_gate(("no_gate.cuh", include_str!("no_gate.cuh"))));
+
+/// Hopper's kernel, with a file that defines `float gated(float, float)`.
+pub const fn with_gate(gate: (&'static str, &'static str)) -> [(&'static str, &'static str); 4] {
+    [MATRIX_UNITS, GROUPS, gate, ("hopper.cu", include_str!("hopper.cu"))]
+}
+
+/// A block takes as many columns from each half of a gated result, and cannot take fewer.
+pub(crate) const GATED_MULTIPLE: usize = 256;
 
 /// A second product's steps are unrolled.
 const DEEPEST_SECOND: usize = 512;
@@ -25,13 +33,24 @@ struct Plan {
 
 impl Plan {
     /// `index` is the dtype of the groups, if there are any, and `second` the depth of a second product.
-    fn new(specs: Specs, form: Form, dtype: DType, index: Option<DType>, second: usize) -> Plan {
+    fn new(
+        specs: Specs,
+        form: Form,
+        dtype: DType,
+        index: Option<DType>,
+        second: usize,
+        gate: Option<&'static Source>,
+    ) -> Plan {
         let (plan, stages) = if specs.wgmma && dtype != DType::F32 {
             // A pair of blocks that split the columns wastes less on a group's last rows.
             let [down, across] = if form == Form::Depth || index.is_none() { [2usize, 1] } else { [1, 2] };
-            let program = (Program::new(&HOPPER).number("CLUSTER_ROWS", down).number("CLUSTER_COLS", across))
-                .number("SECOND", second.next_multiple_of(16));
-            let (tile, cluster) = ([128 * down, 256 * across], Some(down * across));
+            let program = (Program::new(gate.unwrap_or(&HOPPER))
+                .number("GATED", gate.is_some())
+                .number("CLUSTER_ROWS", down)
+                .number("CLUSTER_COLS", across))
+            .number("SECOND", second.next_multiple_of(16));
+            let (tile, cluster) =
+                ([128 * down, if gate.is_some() { 128 } else { 256 } * across], Some(down * across));
             (Plan { program, tile, threads: 320, shared_memory: 225 << 10, cluster }, 4)
         } else {
             let program = Program::new(&PORTABLE);
@@ -56,19 +75,25 @@ pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
         (Form::Depth, Some(DType::I32), 0),
         (Form::RowsTransposed, None, 80),
     ];
-    regimes.map(|(form, index, second)| Plan::new(specs, form, dtype, index, second).program).into()
+    regimes.map(|(form, index, second)| Plan::new(specs, form, dtype, index, second, None).program).into()
 }
 
-/// Whether our kernel takes a second product of this depth, and with no groups is quicker than two of the vendor's.
+/// The program for a source made by [`with_gate`], if the card has one.
+pub fn gated_program(specs: Specs, dtype: DType, gate: &'static Source) -> Option<Program> {
+    let plan = Plan::new(specs, Form::RowsTransposed, dtype, None, 16, Some(gate));
+    plan.cluster.map(|_| plan.program)
+}
+
+/// Whether our kernel takes a second product of this depth, and with no groups keeps up with the vendor's.
 /// It is not where its large tiles would leave much of the card idle.
-pub(crate) fn suits_two_products(
+pub(crate) fn suits_fusing(
     stream: &Stream,
     dtype: DType,
     second: usize,
     ungrouped: Option<[usize; 2]>,
 ) -> bool {
     let specs = stream.gpu().specs();
-    let Plan { tile, cluster: Some(cluster), .. } = Plan::new(specs, Form::Rows, dtype, None, 0) else {
+    let Plan { tile, cluster: Some(cluster), .. } = Plan::new(specs, Form::Rows, dtype, None, 0, None) else {
         return false;
     };
     let fills_the_card = |[rows, cols]: [usize; 2]| {
@@ -76,7 +101,7 @@ pub(crate) fn suits_two_products(
             (rows.div_ceil(tile[0]) * cols.div_ceil(tile[1])).next_multiple_of(specs.processors / cluster);
         rows.max(cols) < 1 << 30 && 4 * rows * cols >= 3 * slots * tile[0] * tile[1]
     };
-    second <= DEEPEST_SECOND && ungrouped.is_none_or(fills_the_card) && std::env::var_os("VENDOR").is_none()
+    second <= DEEPEST_SECOND && ungrouped.is_none_or(fills_the_card)
 }
 
 /// Checks the groups and numbers the tiles of `program`'s `Problem`, which has these sizes. After a bad group,
@@ -102,12 +127,20 @@ pub(crate) fn index_groups(
 }
 
 pub(super) fn run(ctx: &Context, stream: &Arc<Stream>, pass: &Pass) -> Result<()> {
-    let (Pass { form, left, right, out, second, bias, .. }, specs) = (pass, stream.gpu().specs());
+    let (Pass { form, left, right, out, second, bias, gate, .. }, specs) = (pass, stream.gpu().specs());
     let (groups, count) = (pass.groups(), pass.count());
     let second_depth = second.as_ref().map_or(0, |[left, _]| left.shape()[1]);
-    let plan =
-        Plan::new(specs, *form, left.dtype(), groups.map(|groups| groups.tensor().dtype()), second_depth);
-    let ([rows, width], cols) = ([0, 1].map(|axis| left.shape()[axis]), out.shape()[out.rank() - 1]);
+    let plan = Plan::new(
+        specs,
+        *form,
+        left.dtype(),
+        groups.map(|groups| groups.tensor().dtype()),
+        second_depth,
+        gate.as_ref().map(|&(source, _)| source),
+    );
+    let gated = gate.as_ref().map(|(_, gated)| gated);
+    let ([rows, width], cols) =
+        ([0, 1].map(|axis| left.shape()[axis]), gated.unwrap_or(out).shape()[out.rank() - 1]);
     let is_trivial = left.numel() == 0 || right.numel() == 0 || out.numel() == 0;
     if is_trivial {
         fill(ctx, out, 0.0)?;
@@ -149,9 +182,21 @@ pub(super) fn run(ctx: &Context, stream: &Arc<Stream>, pass: &Pass) -> Result<()
         (maps([left, right])?, second.as_ref().map(|second| maps(second.each_ref())).transpose()?);
     // The kernel stores by itself if the result's rows are not aligned, and then any map will do.
     let results = matrices(stream, if cols.is_multiple_of(8) { out } else { left }, 16)?;
-    let bias = Tensor::optional_address(bias.as_ref(), stream)?;
+    let gated_results = gated.map(|gated| matrices(stream, gated, 16)).transpose()?;
+    let extras =
+        [Tensor::optional_address(bias.as_ref(), stream)?, Tensor::optional_address_mut(gated, stream)?];
     let blocks = most_tiles.min(specs.processors / cluster) * cluster;
-    launch(blocks, &[&problem, &first, second.as_ref().unwrap_or(&first), &results, &bias])
+    launch(
+        blocks,
+        &[
+            &problem,
+            &first,
+            second.as_ref().unwrap_or(&first),
+            &results,
+            gated_results.as_ref().unwrap_or(&results),
+            &extras,
+        ],
+    )
 }
 
 /// A matrix as the 64 rows from each of its rows on. The kernel asks only for rows that exist.
