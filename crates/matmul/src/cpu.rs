@@ -5,18 +5,16 @@ use std::ops::Range;
 use backfuse_cpu::{
     Floats, Matrix, MatrixMut, parallel,
     product::{Left, OUTER_MULTIPLE, Packing, Product, panel_width, transpose},
-    simd::{self, Kernel, Simd, Stores, Vectors},
+    simd::{self, Kernel, Level, Simd, Stores, Vectors},
 };
 use backfuse_tensor::{Context, DType, Reader, Result, Tensor};
 
 use crate::{Destination, Epilogue, Operand};
 
-const TILE_ROWS: usize = 528;
-
-/// The most columns of a tile, and the words of depth packed at a time. Larger tiles repack their operands less
-/// often. Processors with narrow vectors have less cache for a panel.
-fn tile_cols_and_slab_words() -> [usize; 2] {
-    if panel_width() > OUTER_MULTIPLE { [384, 288] } else { [576, 192] }
+/// The largest tile's rows and columns, and the words of depth packed at a time. Larger tiles repack their operands
+/// less often, but processors from before AVX512-BF16 lose more to their smaller or slower caches.
+fn largest_tile() -> [usize; 3] {
+    if Level::current().native_bf16() { [528, 384, 288] } else { [264, 576, 192] }
 }
 
 /// Multiply-adds that cost about as much as touching one element.
@@ -111,8 +109,8 @@ struct Plan {
 
 impl Plan {
     fn new(packing: Packing, [batch, rows, depth, cols]: [usize; 4], workers: usize) -> Plan {
-        let [tile_cols, slab_words] = tile_cols_and_slab_words();
-        let (mut down, mut across) = (rows.div_ceil(TILE_ROWS), cols.div_ceil(tile_cols));
+        let [tile_rows, tile_cols, slab_words] = largest_tile();
+        let (mut down, mut across) = (rows.div_ceil(tile_rows), cols.div_ceil(tile_cols));
         // With few tiles, cut the longer side until every thread gets as many.
         while batch * down * across < 8 * workers && !(batch * down * across).is_multiple_of(workers) {
             if rows / down >= cols / across { down += 1 } else { across += 1 }

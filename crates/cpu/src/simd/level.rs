@@ -79,8 +79,9 @@ impl Level {
         self.arch
     }
 
+    /// Whether it multiplies pairs of bf16.
     #[inline]
-    pub(crate) fn native_bf16(self) -> bool {
+    pub fn native_bf16(self) -> bool {
         self.native_bf16
     }
 }
