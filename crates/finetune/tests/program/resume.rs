@@ -271,3 +271,20 @@ fn a_run_in_the_first_format_resumes() {
         .read("model.norm.weight", Device::Cpu);
     assert_close(&[norm.unwrap().to_f32_vec().unwrap()[0].into()], &[0.25 - 0.125 * moved], 1e-6);
 }
+
+/// A stored run is refused if a fingerprint changes, and reads other rows if the shuffle does.
+#[test]
+fn what_the_first_format_rests_on_stays_as_it_is() {
+    use backfuse_finetune::{data::Corpus, model::Weights, run::fingerprint};
+
+    let corpus = Corpus::new((0..30).collect(), 4).unwrap();
+    let values = Vec::from_iter((0..200_000).map(|index| index as f32));
+    let weight = backfuse::Var::from_slice(&values, &[400, 500], Device::Cpu).unwrap();
+    let model = fingerprint(&json!({"b": 1, "a": [0.5]}), &Weights([("weight".into(), weight)].into()));
+    let order = Vec::from_iter(corpus.order(Some(7)).take(16));
+    assert_eq!(
+        [corpus.fingerprint(), model.unwrap()],
+        [1_774_474_167_561_688_385, 9_793_358_363_777_370_874]
+    );
+    assert_eq!(order, [6, 2, 7, 1, 4, 5, 3, 0, 5, 6, 1, 4, 3, 2, 7, 0]);
+}
