@@ -13,6 +13,9 @@ use crate::tools::{output, python_environment, root, run};
 
 const MATURIN: &str = "maturin==1.17.3";
 
+/// In seconds. The hub's client overflows on the far longer ones that some environments set.
+const HUB_TIMEOUTS: [(&str, &str); 2] = [("HF_HUB_ETAG_TIMEOUT", "600"), ("HF_HUB_DOWNLOAD_TIMEOUT", "600")];
+
 /// Runs pytest from `bin` on the checkout, with the library and the program that cargo has built.
 pub fn test(bin: &Path, library: &Path, stand_in: &Path, full: bool) -> Result<()> {
     let package = root().join("crates/python");
@@ -20,7 +23,11 @@ pub fn test(bin: &Path, library: &Path, stand_in: &Path, full: bool) -> Result<(
     let _ = fs::remove_file(&link);
     symlink(library, link)?;
     let mut pytest = Command::new(bin.join("python"));
-    pytest.current_dir(root()).env("PYTHONPATH", package).env("ASCEND_HOME_PATH", stand_in);
+    pytest
+        .current_dir(root())
+        .env("PYTHONPATH", package)
+        .env("ASCEND_HOME_PATH", stand_in)
+        .envs(HUB_TIMEOUTS);
     run(pytest.args(["-m", "pytest", "--quiet"]).args(if full { &[][..] } else { &["-m", "not full"] }))
 }
 
@@ -46,6 +53,7 @@ pub fn check_wheel(bin: &Path) -> Result<()> {
     python
         .current_dir(&folder)
         .env("PYTHONPATH", site)
+        .envs(HUB_TIMEOUTS)
         .args(["-c", example.context("the README has no Python")?]);
     output(&mut python).map(drop)
 }
