@@ -6,6 +6,7 @@ mod matrix;
 pub mod parallel;
 pub mod product;
 pub mod simd;
+pub mod transpose;
 
 pub use buffer::{Buffer, release_idle, reset_peak, usage};
 pub use floats::{Floats, FloatsMut};

@@ -44,17 +44,13 @@ pub fn run(ctx: &Context, plan: &Plan, turn: &Turn, direction: f32) -> Result<Op
     let tasks = (0..heads).step_by(height).zip(outs.zip(groups));
     parallel::for_each(parallel::workers(heads * size), tasks, |(first, (out, sums))| {
         let heads = first..heads.min(first + height);
-        simd::run_typed(
-            stores,
-            plan.dtype,
-            Task {
-                job: Job { plan, norm, direction, in_place: turn.in_place, walk: &walk, inputs },
-                heads,
-                is_staged,
-                out,
-                sums,
-            },
-        );
+        let job = Job { plan, norm, direction, in_place: turn.in_place, walk: &walk, inputs };
+        let task = Task { job, heads, is_staged, out, sums };
+        match norm {
+            None => simd::run_typed(stores, plan.dtype, InMode::<ROTATE>(task)),
+            Some(_) if direction > 0.0 => simd::run_typed(stores, plan.dtype, InMode::<NORM_FIRST>(task)),
+            Some(_) => simd::run_typed(stores, plan.dtype, InMode::<NORM_BACKWARD>(task)),
+        }
     });
     drop(sums);
     Ok(partial)
@@ -81,27 +77,35 @@ struct Task<'a> {
     sums: Option<&'a mut [f32]>,
 }
 
+/// A task in one of the modes below. One function for all three would take minutes to compile.
+struct InMode<'a, const MODE: u8>(Task<'a>);
+
+const ROTATE: u8 = 0;
+const NORM_FIRST: u8 = 1;
+const NORM_BACKWARD: u8 = 2;
+
 /// Room for the largest head.
 #[repr(align(64))]
 struct Scratch([u8; 4 * LARGEST_HEAD]);
 
-impl TypedKernel for Task<'_> {
+impl<const MODE: u8> TypedKernel for InMode<'_, MODE> {
     #[inline(always)]
-    fn run<S: Simd>(mut self, vectors: Vectors<S>, dtype: DType) {
-        let (size, mut sums) = (self.job.plan.size, [self.sums, None]);
+    fn run<S: Simd>(self, vectors: Vectors<S>, dtype: DType) {
+        let Task { job, heads: all, is_staged, out: mut whole, sums } = self.0;
+        let (size, mut sums) = (job.plan.size, [sums, None]);
         sums.iter_mut().flatten().for_each(|sums| sums.fill(0.0));
         let [mut between, mut staged] = [Scratch([0; _]), Scratch([0; _])];
-        let batch = if self.is_staged { LARGEST_HEAD / size } else { self.heads.len() };
-        for first in self.heads.clone().step_by(batch) {
-            let heads = first..self.heads.end.min(first + batch);
-            let (start, len) = ((first - self.heads.start) * size, heads.len() * size);
-            let mut out = self.out.as_mut().map(|out| out.slice(start..start + len));
+        let batch = if is_staged { LARGEST_HEAD / size } else { all.len() };
+        for first in all.clone().step_by(batch) {
+            let heads = first..all.end.min(first + batch);
+            let (start, len) = ((first - all.start) * size, heads.len() * size);
+            let mut out = whole.as_mut().map(|out| out.slice(start..start + len));
             let mut staged = FloatsMut::new(&mut staged.0, dtype);
-            let (inner, to) = match self.is_staged {
+            let (inner, to) = match is_staged {
                 true => (vectors.cached(), out.is_some().then(|| staged.slice(0..len))),
                 false => (vectors, out.take()),
             };
-            self.job.run(inner, heads, to, FloatsMut::new(&mut between.0, dtype), &mut sums);
+            job.run::<S, MODE>(inner, heads, to, FloatsMut::new(&mut between.0, dtype), &mut sums);
             if let Some(out) = &mut out {
                 vectors.convert(staged.read(), 1.0, &mut out.slice(0..len).fixed(dtype, len));
             }
@@ -112,7 +116,7 @@ impl TypedKernel for Task<'_> {
 impl Job<'_> {
     /// `between` holds one head between the norm and the rotation, or while it is overwritten.
     #[inline(always)]
-    fn run<S: Simd>(
+    fn run<S: Simd, const MODE: u8>(
         self,
         vectors: Vectors<S>,
         heads: Range<usize>,
@@ -135,7 +139,7 @@ impl Job<'_> {
                     angles: [own(2), own(3)],
                     direction,
                 };
-                let Some(mut norm) = self.norm else {
+                if const { MODE == ROTATE } {
                     let out = out.expect("a rotation has no other result");
                     if self.in_place {
                         vectors.blocks(
@@ -149,9 +153,9 @@ impl Job<'_> {
                     }
                     rotation.apply(vectors, if self.in_place { between.read() } else { x }, out);
                     continue;
-                };
-                (norm.formula.kind, norm.formula.dtype) = (Kind::Rms, dtype);
-                if direction > 0.0 {
+                }
+                let norm = self.norm.expect("the mode has a norm").fixed::<{ Kind::Rms as usize }>(dtype);
+                if const { MODE == NORM_FIRST } {
                     let outputs = [Some(between.slice(0..size)), None];
                     norm.forward(vectors.cached(), Row { x, side: x, outputs });
                     rotation.apply(vectors, between.read(), out.expect("forward has no other result"));

@@ -2,8 +2,12 @@
 
 use macerator::{Scalar, Simd, Vector, vload_unaligned, vstore_unaligned};
 
-use super::Packing;
+use super::{Packing, Upcoming};
 use crate::simd::{self, Kernel, Stores, Vectors, register_bytes};
+
+/// Steps of the depth for each upcoming line: few enough to fetch a panel during a product, and enough that the
+/// requests never queue.
+const STEPS_PER_FETCH: usize = 4;
 
 /// A packed left operand in either form.
 #[derive(Clone, Copy)]
@@ -47,7 +51,17 @@ pub struct Product<'a> {
 impl Packing {
     /// # Panics
     /// If an operand is too short for the sizes.
-    pub fn multiply(self, mut product: Product<'_>) {
+    pub fn multiply(self, product: Product<'_>) {
+        self.check_and_run::<false>(product, [Upcoming::NONE; 2]);
+    }
+
+    /// As [`Packing::multiply`], for operands too large for the first-level cache. It fetches what is `upcoming`
+    /// meanwhile, in that order.
+    pub fn multiply_large(self, product: Product<'_>, upcoming: [Upcoming; 2]) {
+        self.check_and_run::<true>(product, upcoming);
+    }
+
+    fn check_and_run<const FETCHES: bool>(self, mut product: Product<'_>, upcoming: [Upcoming; 2]) {
         product.cols = product.cols.checked_next_multiple_of(16).expect("a column count that fits");
         let Product { left, rows, cols, depth, .. } = product;
         if rows == 0 || cols == 0 {
@@ -60,29 +74,33 @@ impl Packing {
         );
         assert!(reach(depth, product.right.1, cols) <= product.right.0.len());
         assert!(reach(rows, product.out.1, cols) <= product.out.0.len());
-        simd::run(Stores::Cached, Checked(product, self));
+        simd::run(Stores::Cached, Checked::<FETCHES> { product, upcoming, packing: self });
     }
 }
 
 /// A product whose sizes `multiply` has checked.
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86 packs pairs"))]
-struct Checked<'a>(Product<'a>, Packing);
+struct Checked<'a, const FETCHES: bool> {
+    product: Product<'a>,
+    upcoming: [Upcoming; 2],
+    packing: Packing,
+}
 
-impl Kernel for Checked<'_> {
+impl<const FETCHES: bool> Kernel for Checked<'_, FETCHES> {
     #[inline(always)]
     fn run<S: Simd>(self, _: Vectors<S>) {
         #[cfg(target_arch = "x86_64")]
-        if const { register_bytes::<S>() == 64 } && self.1.pairs {
+        if const { register_bytes::<S>() == 64 } && self.packing.pairs {
             #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
-            unsafe fn with_pairs<S: Simd>(product: Product<'_>) {
+            unsafe fn with_pairs<S: Simd, const FETCHES: bool>(job: Checked<'_, FETCHES>) {
                 // SAFETY: the caller's promise.
-                unsafe { cover::<S, true>(product) }
+                unsafe { cover::<S, true, FETCHES>(job) }
             }
             // SAFETY: the sizes are checked, and `pairs` promises the instructions.
-            return unsafe { with_pairs::<S>(self.0) };
+            return unsafe { with_pairs::<S, FETCHES>(self) };
         }
         // SAFETY: the sizes are checked.
-        unsafe { cover::<S, false>(self.0) }
+        unsafe { cover::<S, false, FETCHES>(self) }
     }
 }
 
@@ -91,16 +109,16 @@ impl Kernel for Checked<'_> {
 /// # Safety
 /// The sizes must be checked, and `PAIRS` needs AVX512-BF16. The same holds for the functions below.
 #[inline(always)]
-unsafe fn cover<S: Simd, const PAIRS: bool>(mut product: Product<'_>) {
+unsafe fn cover<S: Simd, const PAIRS: bool, const FETCHES: bool>(mut job: Checked<'_, FETCHES>) {
     let (lanes, mut col) = (S::lanes32(), 0);
     let many_registers = register_bytes::<S>() == 64 || cfg!(target_arch = "aarch64");
-    while col < product.cols {
+    while col < job.product.cols {
         // SAFETY: each strip ends within `cols`, which is a multiple of the lanes.
         let vectors = unsafe {
-            match (product.cols - col) / lanes {
-                4.. if many_registers => strip::<S, PAIRS, 4>(&mut product, col),
-                2.. => strip::<S, PAIRS, 2>(&mut product, col),
-                _ => strip::<S, PAIRS, 1>(&mut product, col),
+            match (job.product.cols - col) / lanes {
+                4.. if many_registers => strip::<S, PAIRS, FETCHES, 4>(&mut job, col),
+                2.. => strip::<S, PAIRS, FETCHES, 2>(&mut job, col),
+                _ => strip::<S, PAIRS, FETCHES, 1>(&mut job, col),
             }
         };
         col += vectors * lanes;
@@ -108,20 +126,20 @@ unsafe fn cover<S: Simd, const PAIRS: bool>(mut product: Product<'_>) {
 }
 
 #[inline(always)]
-unsafe fn strip<S: Simd, const PAIRS: bool, const VECTORS: usize>(
-    product: &mut Product<'_>,
+unsafe fn strip<S: Simd, const PAIRS: bool, const FETCHES: bool, const VECTORS: usize>(
+    job: &mut Checked<'_, FETCHES>,
     col: usize,
 ) -> usize {
     let mut row = 0;
-    while row < product.rows {
+    while row < job.product.rows {
         // SAFETY: each tile ends within `rows`.
         row += unsafe {
-            match product.rows - row {
+            match job.product.rows - row {
                 // Eight rows go as four and four, since a tile of two is bound by latency.
-                6 | 7 | 9.. => tile::<S, PAIRS, 6, VECTORS>(product, row, col),
-                4.. => tile::<S, PAIRS, 4, VECTORS>(product, row, col),
-                2.. => tile::<S, PAIRS, 2, VECTORS>(product, row, col),
-                _ => tile::<S, PAIRS, 1, VECTORS>(product, row, col),
+                6 | 7 | 9.. => tile::<S, PAIRS, FETCHES, 6, VECTORS>(job, row, col),
+                4.. => tile::<S, PAIRS, FETCHES, 4, VECTORS>(job, row, col),
+                2.. => tile::<S, PAIRS, FETCHES, 2, VECTORS>(job, row, col),
+                _ => tile::<S, PAIRS, FETCHES, 1, VECTORS>(job, row, col),
             }
         };
     }
@@ -130,12 +148,16 @@ unsafe fn strip<S: Simd, const PAIRS: bool, const VECTORS: usize>(
 
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-unsafe fn tile<S: Simd, const PAIRS: bool, const ROWS: usize, const VECTORS: usize>(
-    product: &mut Product<'_>,
+unsafe fn tile<S: Simd, const PAIRS: bool, const FETCHES: bool, const ROWS: usize, const VECTORS: usize>(
+    job: &mut Checked<'_, FETCHES>,
     row: usize,
     col: usize,
 ) -> usize {
-    let Left { words, row_stride, word_stride } = product.left;
+    let Checked { product, upcoming, .. } = job;
+    if FETCHES && upcoming[0].is_done() {
+        upcoming.swap(0, 1);
+    }
+    let (Left { words, row_stride, word_stride }, mut walk) = (product.left, upcoming[0]);
     let (lanes, right_pitch, out_pitch) = (S::lanes32(), product.right.1, product.out.1);
     // SAFETY: every access lies within the sizes that `multiply` checked.
     unsafe {
@@ -150,18 +172,37 @@ unsafe fn tile<S: Simd, const PAIRS: bool, const ROWS: usize, const VECTORS: usi
                 }
             }
         }
-        for _ in 0..product.depth {
-            let mut columns = [0.0f32.splat::<S>(); VECTORS];
-            for j in 0..VECTORS {
-                columns[j] = vload_unaligned(right.add(j * lanes));
-            }
-            for i in 0..ROWS {
-                let word = left.add(i * row_stride).read().splat::<S>();
+        let rounds = if FETCHES { product.depth / STEPS_PER_FETCH } else { 0 };
+        let mut step = always_inlined(
+            #[inline(always)]
+            || {
+                let mut columns = [0.0f32.splat::<S>(); VECTORS];
                 for j in 0..VECTORS {
-                    sums[i][j] = multiply_add::<S, PAIRS>(word, columns[j], sums[i][j]);
+                    columns[j] = vload_unaligned(right.add(j * lanes));
+                    #[cfg(target_arch = "x86_64")]
+                    if const { FETCHES && register_bytes::<S>() == 64 } {
+                        // A panel of whole registers outgrows the first-level cache.
+                        let later = right.wrapping_add(6 * right_pitch + j * lanes);
+                        simd::x86::prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(later.cast());
+                    }
                 }
+                for i in 0..ROWS {
+                    let word = left.add(i * row_stride).read().splat::<S>();
+                    for j in 0..VECTORS {
+                        sums[i][j] = multiply_add::<S, PAIRS>(word, columns[j], sums[i][j]);
+                    }
+                }
+                (left, right) = (left.wrapping_add(word_stride), right.wrapping_add(right_pitch));
+            },
+        );
+        for _ in 0..rounds {
+            walk.fetch_line();
+            for _ in 0..STEPS_PER_FETCH {
+                step();
             }
-            (left, right) = (left.wrapping_add(word_stride), right.wrapping_add(right_pitch));
+        }
+        for _ in rounds * STEPS_PER_FETCH..product.depth {
+            step();
         }
         for i in 0..ROWS {
             for j in 0..VECTORS {
@@ -169,7 +210,14 @@ unsafe fn tile<S: Simd, const PAIRS: bool, const ROWS: usize, const VECTORS: usi
             }
         }
     }
+    upcoming[0] = walk;
     ROWS
+}
+
+/// A closure can have attributes only as an argument.
+#[inline(always)]
+fn always_inlined<F: FnMut()>(closure: F) -> F {
+    closure
 }
 
 #[inline(always)]

@@ -10,9 +10,11 @@
 
 mod micro;
 mod pack;
+mod upcoming;
 
 pub use micro::{Left, Product};
 pub use pack::transpose;
+pub use upcoming::Upcoming;
 
 use backfuse_core::DType;
 

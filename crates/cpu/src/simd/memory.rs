@@ -6,7 +6,7 @@ use macerator::{Simd, Vector, vload_partial, vstore_partial};
 
 #[cfg(target_arch = "x86_64")]
 use super::x86;
-use super::{Vectors, Wide, register_bytes};
+use super::{Vectors, Wide, is_scalar, register_bytes};
 use crate::{Floats, FloatsMut};
 
 /// Outputs this large push their own start out of the last-level cache before anyone reads it.
@@ -168,7 +168,18 @@ impl<S: Simd> Block<S> {
     /// This block of `row`, with 0 in the spare lanes.
     #[inline(always)]
     pub fn load<'a>(self, row: impl Into<Floats<'a>>) -> Wide<S> {
-        let row = row.into();
+        if const { is_scalar::<S>() } { self.read_apart(row.into()) } else { self.read(row.into()) }
+    }
+
+    /// Scalar code has no instruction set to lose, and inlining its long conversions would double the time
+    /// to compile.
+    #[inline(never)]
+    fn read_apart(self, row: Floats<'_>) -> Wide<S> {
+        self.read(row)
+    }
+
+    #[inline(always)]
+    fn read(self, row: Floats<'_>) -> Wide<S> {
         if row.dtype() == DType::F32 {
             let bytes = &row.bytes()[self.start * 4..][..self.len * 4];
             let (low, high) = bytes.split_at(bytes.len().min(register_bytes::<S>()));
@@ -191,7 +202,7 @@ impl<S: Simd> Block<S> {
     /// Rounds `value` into this block of `row`, through the cache.
     #[inline(always)]
     pub fn store(self, row: &mut FloatsMut<'_>, value: Wide<S>) {
-        self.write(row, value, false);
+        if const { is_scalar::<S>() } { self.write_apart(row, value) } else { self.write(row, value, false) }
     }
 
     /// Stores into a scratch row of f32.
@@ -203,23 +214,28 @@ impl<S: Simd> Block<S> {
     /// Stores a final result, in the way that [`run`](super::run) was told.
     #[inline(always)]
     pub fn emit(self, row: &mut FloatsMut<'_>, value: Wide<S>) {
-        self.write(row, value, self.vectors.streaming);
+        if const { is_scalar::<S>() } {
+            self.write_apart(row, value)
+        } else {
+            self.write(row, value, self.vectors.streaming)
+        }
     }
 
     /// Asks for the memory `ahead` bytes past this block of `row`. It need not belong to the row.
     #[inline(always)]
     pub fn prefetch(self, row: Floats<'_>, ahead: usize) {
-        #[cfg(target_arch = "x86_64")]
-        {
-            let size = if row.dtype() == DType::F32 { 4 } else { 2 };
-            let address = row.bytes().as_ptr().wrapping_add(self.start * size + ahead);
-            x86::prefetch(address);
-            if size * Vectors::<S>::LANES > 64 {
-                x86::prefetch(address.wrapping_add(64));
-            }
+        let size = if row.dtype() == DType::F32 { 4 } else { 2 };
+        let address = row.bytes().as_ptr().wrapping_add(self.start * size + ahead);
+        prefetch(address);
+        if size * Vectors::<S>::LANES > 64 {
+            prefetch(address.wrapping_add(64));
         }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = (row, ahead);
+    }
+
+    /// As [`Block::read_apart`].
+    #[inline(never)]
+    fn write_apart(self, row: &mut FloatsMut<'_>, value: Wide<S>) {
+        self.write(row, value, false);
     }
 
     #[inline(always)]
@@ -277,4 +293,12 @@ pub(crate) fn store_bytes<S: Simd>(bytes: &mut [u8], value: Vector<S, u8>, strea
     }
     // SAFETY: it writes `bytes.len()` bytes.
     unsafe { vstore_partial(bytes.as_mut_ptr(), value, bytes.len()) }
+}
+
+/// Asks for a line, into the second-level cache. Any address will do.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 prefetches"))]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    x86::prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address);
 }

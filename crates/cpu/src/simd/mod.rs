@@ -13,6 +13,7 @@ pub(crate) mod x86;
 
 pub use level::Level;
 pub use macerator::Simd;
+pub(crate) use memory::prefetch;
 pub use memory::{Block, READ_AHEAD, Stores};
 pub use wide::Wide;
 
@@ -64,14 +65,23 @@ pub fn run(stores: Stores, kernel: impl Kernel) {
 }
 
 /// As [`run`]. Each dtype gets a function of its own, since one for all would take minutes to compile.
+/// Scalar code gains little from that, and shares one.
 #[inline]
 pub fn run_typed(stores: Stores, dtype: DType, kernel: impl TypedKernel) {
     struct Typed<K, const INDEX: usize>(K);
     impl<K: TypedKernel, const INDEX: usize> Kernel for Typed<K, INDEX> {
         #[inline(always)]
         fn run<S: Simd>(self, vectors: Vectors<S>) {
-            self.0.run(vectors, DType::FLOATS[INDEX]);
+            if const { is_scalar::<S>() } {
+                for_any_dtype(self.0, vectors, DType::FLOATS[INDEX]);
+            } else {
+                self.0.run(vectors, DType::FLOATS[INDEX]);
+            }
         }
+    }
+    #[inline(never)]
+    fn for_any_dtype<S: Simd>(kernel: impl TypedKernel, vectors: Vectors<S>, dtype: DType) {
+        kernel.run(vectors, dtype);
     }
     match DType::FLOATS.iter().position(|&float| float == dtype) {
         Some(0) => run(stores, Typed::<_, 0>(kernel)),
@@ -105,4 +115,8 @@ impl<K: Kernel> WithSimd for Launch<K> {
 
 pub(crate) const fn register_bytes<S: Simd>() -> usize {
     size_of::<S::Register>()
+}
+
+const fn is_scalar<S: Simd>() -> bool {
+    register_bytes::<S>() < 16
 }

@@ -98,6 +98,27 @@ fn pick<S: Simd>(a: Vector<S, f32>, b: Vector<S, f32>, lanes: [u32; 16]) -> Vect
     cast(unsafe { _mm512_permutex2var_ps(cast(a), cast(lanes), cast(b)) })
 }
 
+/// Transposes the square of `SIZE`-byte elements in the first `16 / SIZE` registers, by perfect shuffles.
+#[inline(always)]
+pub fn transpose_registers<const SIZE: usize>(registers: [[u8; 16]; 8]) -> [[u8; 16]; 8] {
+    let (half, mut registers): (_, [__m128i; 8]) = (8 / SIZE, cast(registers));
+    for _ in 0..(16 / SIZE).ilog2() {
+        let before = registers;
+        for row in 0..half {
+            let (a, b) = (before[row], before[row + half]);
+            // SAFETY: every x86-64 processor has SSE2.
+            [registers[2 * row], registers[2 * row + 1]] = unsafe {
+                match SIZE {
+                    2 => [_mm_unpacklo_epi16(a, b), _mm_unpackhi_epi16(a, b)],
+                    4 => [_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)],
+                    _ => [_mm_unpacklo_epi64(a, b), _mm_unpackhi_epi64(a, b)],
+                }
+            };
+        }
+    }
+    cast(registers)
+}
+
 /// Reads fewer than 64 bytes.
 #[inline(always)]
 pub fn load_masked<S: Simd>(bytes: &[u8]) -> Vector<S, u8> {
@@ -138,7 +159,7 @@ pub fn finish_streaming() {
 }
 
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
+pub fn prefetch<const HINT: i32>(address: *const u8) {
     // SAFETY: a prefetch never faults, whatever the address.
-    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    unsafe { _mm_prefetch::<HINT>(address.cast()) }
 }

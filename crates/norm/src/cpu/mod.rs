@@ -67,12 +67,12 @@ fn run(ctx: &Context, pass: &Pass, height: usize, partials: &[Option<Tensor>; 2]
     parallel::for_each(parallel::workers(rows * width), tasks, |(start, (outputs, sums))| {
         let (rows, outputs, sums) = (start..rows.min(start + height), outputs.into(), sums.into());
         let task = Task { normaliser, x, side, upstream, rows, outputs, sums };
-        let (stores, dtype) = (Stores::for_output(pass.x.bytes()), pass.formula.dtype);
+        let stores = Stores::for_output(pass.x.bytes());
         match pass.formula.kind {
-            Kind::Rms => simd::run_typed(stores, dtype, OfKind::<0>(task)),
-            Kind::AddRms => simd::run_typed(stores, dtype, OfKind::<1>(task)),
-            Kind::GatedRms => simd::run_typed(stores, dtype, OfKind::<2>(task)),
-            Kind::Layer => simd::run_typed(stores, dtype, OfKind::<3>(task)),
+            Kind::Rms => task.run::<0>(stores),
+            Kind::AddRms => task.run::<1>(stores),
+            Kind::GatedRms => task.run::<2>(stores),
+            Kind::Layer => task.run::<3>(stores),
         }
     });
     Ok(())
@@ -88,23 +88,34 @@ struct Task<'a> {
     sums: [Option<&'a mut [f32]>; 2],
 }
 
-/// A task whose kind, by its discriminant, is a constant.
-struct OfKind<'a, const KIND: usize>(Task<'a>);
+impl Task<'_> {
+    fn run<const KIND: usize>(self, stores: Stores) {
+        let dtype = self.normaliser.formula.dtype;
+        match self.upstream {
+            None => simd::run_typed(stores, dtype, OfKind::<KIND, false>(self)),
+            Some(_) => simd::run_typed(stores, dtype, OfKind::<KIND, true>(self)),
+        }
+    }
+}
 
-impl<const KIND: usize> TypedKernel for OfKind<'_, KIND> {
+/// A task whose direction and kind, by its discriminant, are constants.
+struct OfKind<'a, const KIND: usize, const BACKWARD: bool>(Task<'a>);
+
+impl<const KIND: usize, const BACKWARD: bool> TypedKernel for OfKind<'_, KIND, BACKWARD> {
     #[inline(always)]
     fn run<S: Simd>(self, vectors: Vectors<S>, dtype: DType) {
-        let Task { mut normaliser, x, side, upstream, rows, mut outputs, mut sums } = self.0;
-        (normaliser.formula.kind, normaliser.formula.dtype) = (Kind::ALL[KIND], dtype);
+        let Task { normaliser, x, side, upstream, rows, mut outputs, mut sums } = self.0;
+        let normaliser = normaliser.fixed::<KIND>(dtype);
         sums.iter_mut().flatten().for_each(|sums| sums.fill(0.0));
         for (index, at) in rows.enumerate() {
             let [first, second] = &mut outputs;
             let outputs =
                 [first.as_mut().map(|all| all.row(index)), second.as_mut().map(|all| all.row(index))];
             let row = Row { x: x.row(at), side: side.row(at), outputs };
-            match upstream {
-                None => normaliser.forward(vectors, row),
-                Some(upstream) => normaliser.backward(vectors, row, upstream.row(at), &mut sums),
+            if BACKWARD {
+                normaliser.backward(vectors, row, upstream.expect("backward has one").row(at), &mut sums);
+            } else {
+                normaliser.forward(vectors, row);
             }
         }
     }

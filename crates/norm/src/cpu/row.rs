@@ -1,4 +1,4 @@
-//! One row of a norm. Callers fix the formula's kind and dtype, so that each compiles to loops of its own.
+//! One row of a norm. Callers fix the kind and the formula's dtype, so that each compiles to loops of its own.
 
 use backfuse_cpu::{
     Floats, FloatsMut,
@@ -11,10 +11,10 @@ use crate::{
     options::{Formula, Kind},
 };
 
-/// What is the same for every row.
+/// What is the same for every row. `KIND` is an index into [`Kind::ALL`], and overrides the formula's.
 #[derive(Clone, Copy)]
 #[expect(missing_docs, reason = "the names say it")]
-pub struct Normaliser<'a> {
+pub struct Normaliser<'a, const KIND: usize = 0> {
     pub formula: Formula,
     /// The offset plus the weight.
     pub gains: &'a [f32],
@@ -41,11 +41,23 @@ impl Row<'_> {
     }
 }
 
-impl Normaliser<'_> {
+impl<'a, const KIND: usize> Normaliser<'a, KIND> {
+    // As constants, these drop the other kinds' code before it is inlined, which halves the time to compile.
+    const ADDS: bool = matches!(Kind::ALL[KIND], Kind::AddRms);
+    const GATES: bool = matches!(Kind::ALL[KIND], Kind::GatedRms);
+    const CENTRES: bool = matches!(Kind::ALL[KIND], Kind::Layer);
+
+    /// The same, for another kind and a `dtype` that is a constant.
+    #[inline(always)]
+    pub fn fixed<const OTHER: usize>(self, dtype: DType) -> Normaliser<'a, OTHER> {
+        let Normaliser { formula, gains, bias, ahead } = self;
+        Normaliser { formula: Formula { dtype, ..formula }, gains, bias, ahead }
+    }
+
     /// Writes the outputs.
     #[inline(always)]
     pub fn forward<S: Simd>(&self, vectors: Vectors<S>, row: Row<'_>) {
-        let Formula { kind, dtype, .. } = self.formula;
+        let dtype = self.formula.dtype;
         let Row { x, side, outputs: [Some(mut normed), mut summed] } = row.fixed(dtype, self.gains.len())
         else {
             return;
@@ -56,17 +68,17 @@ impl Normaliser<'_> {
             #[inline(always)]
             |block| {
                 let mut value = self.centred(block, x, centre);
-                if kind == Kind::Layer {
+                if Self::CENTRES {
                     self.prefetch_third(vectors, block, &[x], 1);
                 }
-                if kind == Kind::AddRms {
+                if Self::ADDS {
                     block.prefetch(side, self.ahead);
                     value = vectors.round(value + block.load(side), dtype);
                     if let Some(summed) = &mut summed {
                         block.emit(summed, value);
                     }
                 }
-                if kind == Kind::GatedRms {
+                if Self::GATES {
                     block.prefetch(side, self.ahead);
                 }
                 squares = value.mul_add(value, squares);
@@ -77,19 +89,21 @@ impl Normaliser<'_> {
             &mut normed,
             #[inline(always)]
             |block, normed| {
-                match kind {
-                    Kind::Layer => self.prefetch_third(vectors, block, &[x], 2),
-                    _ => block.prefetch(x, self.ahead),
+                if Self::CENTRES {
+                    self.prefetch_third(vectors, block, &[x], 2);
+                } else {
+                    block.prefetch(x, self.ahead);
                 }
                 let mut value = self.centred(block, x, centre);
-                if kind == Kind::AddRms {
+                if Self::ADDS {
                     value = vectors.round(value + block.load(side), dtype);
                 }
                 value = self.weighted(vectors, block, self.normalised(vectors, value, r));
-                if kind == Kind::GatedRms {
-                    value = value * (block.load(side) * block.load(side).sigmoid());
+                if Self::GATES {
+                    let gate = block.load(side);
+                    value = value * (gate * gate.sigmoid());
                 }
-                if kind == Kind::Layer {
+                if Self::CENTRES {
                     value += block.load(self.bias);
                 }
                 block.emit(normed, value);
@@ -106,7 +120,7 @@ impl Normaliser<'_> {
         upstream: Floats<'_>,
         [weight_sums, bias_sums]: &mut [Option<&mut [f32]>; 2],
     ) {
-        let (Formula { kind, dtype, .. }, width) = (self.formula, self.gains.len());
+        let (dtype, width) = (self.formula.dtype, self.gains.len());
         let Row { x, side, outputs: [mut grad_x, mut grad_gate] } = row.fixed(dtype, width);
         let (upstream, centre, one) =
             (upstream.fixed(dtype, width), self.centre(vectors, &[x, upstream]), vectors.splat(1.0));
@@ -116,13 +130,15 @@ impl Normaliser<'_> {
             width,
             #[inline(always)]
             |block| {
-                match kind {
-                    Kind::Layer => self.prefetch_third(vectors, block, &[x, upstream], 1),
-                    _ => block.prefetch(x, self.ahead),
+                if Self::CENTRES {
+                    self.prefetch_third(vectors, block, &[x, upstream], 1);
+                } else {
+                    block.prefetch(x, self.ahead);
                 }
                 let (x, mut m) = (self.centred(block, x, centre), block.load(upstream));
-                if kind == Kind::GatedRms {
-                    m = m * (block.load(side) * block.load(side).sigmoid());
+                if Self::GATES {
+                    let gate = block.load(side);
+                    m = m * (gate * gate.sigmoid());
                 }
                 m = m * block.load(self.gains);
                 (squares, products, total) = (x.mul_add(x, squares), m.mul_add(x, products), total + m);
@@ -130,22 +146,23 @@ impl Normaliser<'_> {
         );
         let r = self.inverse_rms(squares.sum(), width);
         let along_x = r * r * (products.sum() / width as f32);
-        let along_ones = if kind == Kind::Layer { total.sum() / width as f32 } else { 0.0 };
+        let along_ones = if Self::CENTRES { total.sum() / width as f32 } else { 0.0 };
         vectors.blocks_after(
             grad_x.as_ref().map_or(0, |grad| vectors.unaligned_head(grad.read())),
             width,
             #[inline(always)]
             |block| {
-                match kind {
-                    Kind::Layer => self.prefetch_third(vectors, block, &[x, upstream], 2),
-                    _ => block.prefetch(upstream, self.ahead),
+                if Self::CENTRES {
+                    self.prefetch_third(vectors, block, &[x, upstream], 2);
+                } else {
+                    block.prefetch(upstream, self.ahead);
                 }
-                if matches!(kind, Kind::AddRms | Kind::GatedRms) {
+                if Self::ADDS || Self::GATES {
                     block.prefetch(side, self.ahead);
                 }
                 let (x, mut dy) = (self.centred(block, x, centre), block.load(upstream));
                 let normalised = self.normalised(vectors, x, r);
-                if kind == Kind::GatedRms {
+                if Self::GATES {
                     let (gate, open) = (block.load(side), block.load(side).sigmoid());
                     if let Some(grad_gate) = &mut grad_gate {
                         let slope = open * gate.mul_add(one - open, one);
@@ -155,12 +172,14 @@ impl Normaliser<'_> {
                 }
                 if let Some(grad_x) = &mut grad_x {
                     let grad = (dy * block.load(self.gains) - along_ones - x * along_x) * r;
-                    block.emit(grad_x, if kind == Kind::AddRms { grad + block.load(side) } else { grad });
+                    block.emit(grad_x, if Self::ADDS { grad + block.load(side) } else { grad });
                 }
                 if let Some(sums) = &mut weight_sums {
                     block.keep(sums, dy.mul_add(normalised, block.load(&**sums)));
                 }
-                if let (Kind::Layer, Some(sums)) = (kind, &mut *bias_sums) {
+                if Self::CENTRES
+                    && let Some(sums) = bias_sums
+                {
                     block.keep(sums, dy + block.load(&**sums));
                 }
             },
@@ -171,7 +190,7 @@ impl Normaliser<'_> {
     #[inline(always)]
     fn centre<S: Simd>(&self, vectors: Vectors<S>, inputs: &[Floats<'_>]) -> f32 {
         let (x, mut total) = (inputs[0], vectors.splat(0.0));
-        if self.formula.kind == Kind::Layer {
+        if Self::CENTRES {
             vectors.blocks(
                 x.count(),
                 #[inline(always)]
@@ -201,7 +220,7 @@ impl Normaliser<'_> {
     /// With 0 in the spare lanes.
     #[inline(always)]
     fn centred<S: Simd>(&self, block: Block<S>, x: Floats<'_>, centre: f32) -> Wide<S> {
-        if self.formula.kind == Kind::Layer { block.load_or(x, centre) - centre } else { block.load(x) }
+        if Self::CENTRES { block.load_or(x, centre) - centre } else { block.load(x) }
     }
 
     #[inline(always)]
@@ -217,8 +236,8 @@ impl Normaliser<'_> {
 
     #[inline(always)]
     fn weighted<S: Simd>(&self, vectors: Vectors<S>, block: Block<S>, normalised: Wide<S>) -> Wide<S> {
-        let (Formula { kind, dtype, rounds_ungated, .. }, value) =
+        let (Formula { dtype, rounds_ungated, .. }, value) =
             (self.formula, normalised * block.load(self.gains));
-        if kind == Kind::GatedRms && rounds_ungated { vectors.round(value, dtype) } else { value }
+        if Self::GATES && rounds_ungated { vectors.round(value, dtype) } else { value }
     }
 }
