@@ -4,16 +4,17 @@ use backfuse_cpu::{
     Floats, FloatsMut,
     parallel::{self, TASK_ELEMENTS},
     simd::{self, Block, Kernel, READ_AHEAD, Simd, Stores, Vectors, Wide},
+    transpose::{BAND, columns_into_rows},
 };
 use backfuse_tensor::{Reader, Result, Tensor, Walk, Writer};
 
-use super::{Formula, Map, When};
+use super::{Formula, Map, When, transposes};
 
 #[inline]
 pub(super) fn run(map: &Map<'_>, mut out: Writer<'_>) -> Result<()> {
     let (tensor, [a, b]) = (out.tensor(), map.operands);
-    let (count, dtype) = (tensor.numel(), tensor.dtype());
-    let copies_bits = map.formula == Formula::Copy && a.is_some_and(|a| a.dtype() == dtype);
+    let count = tensor.numel();
+    let copies_bits = map.copies_bits(tensor);
     let (a, b) = (a.map(Tensor::read).transpose()?, b.map(Tensor::read).transpose()?);
     let operands = [a.as_ref().map(Reader::floats), b.as_ref().map(Reader::floats)];
     if count == 0 || map.when == When::UnlessOne && operands[1].is_some_and(|b| b.get(0) == 1.0) {
@@ -40,8 +41,12 @@ fn run_walk(map: &Map<'_>, walk: &Walk<3>, out: &mut Writer<'_>, operands: &Oper
 
     // The walk follows `out`'s addresses, so each range of elements owns a range of its memory.
     let (mut rest, mut base) = (out.bytes(), 0);
-    let tasks = (0..count).step_by(TASK_ELEMENTS).map(|start| {
-        let elements = start..count.min(start + TASK_ELEMENTS);
+    let each = match copies_bits && transposes(walk) {
+        true => TASK_ELEMENTS.next_multiple_of(walk.axes()[0].0.saturating_mul(BAND)),
+        false => TASK_ELEMENTS,
+    };
+    let tasks = (0..count).step_by(each).map(|start| {
+        let elements = start..count.min(start + each);
         let next = (elements.end < count).then(|| walk.runs(elements.end..count).next()).flatten();
         let len = next.map_or(rest.len(), |([next, ..], _)| (next - base) * size);
         let task = (elements, base, rest.split_off_mut(..len).unwrap_or_default());
@@ -66,6 +71,17 @@ fn copy_bits<const SIZE: usize>(
     input: &[u8],
 ) {
     let (out, input) = (out.as_chunks_mut::<SIZE>().0, input.as_chunks::<SIZE>().0);
+    if transposes(walk) {
+        let &[(cols, [_, step, _]), (all_rows, [pitch, ..]), ..] = walk.axes() else { unreachable!() };
+        let (mut row, end) = (elements.start / cols, elements.end / cols);
+        while row < end {
+            let ([to, from, _], _) = walk.runs(row * cols..elements.end).next().expect("a row");
+            let rows = BAND.min(end - row).min(all_rows - row % all_rows);
+            columns_into_rows((&mut out[to - base..], pitch), (&input[from..], step), [rows, cols]);
+            row += rows;
+        }
+        return;
+    }
     for ([to, from, _], len) in walk.runs(elements) {
         let (out, input) = (&mut out[to - base..], &input[from..]);
         match walk.steps() {

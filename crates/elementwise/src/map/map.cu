@@ -9,10 +9,28 @@ enum { ALWAYS, UNLESS_FAULTED, IF_FAULTED, UNLESS_ONE };
 // Innermost first, with the strides of out, a and b.
 struct Axes {
     struct { i64 len, strides[3]; } at[8];
+    i64 rank;
+
+    // Adds the offsets of the position numbered `rest` on the axes from FIRST on.
+    template <int FIRST> DEVICE void advance(i64 (&offsets)[3], i64 rest) const {
+        UNROLL for (int axis = FIRST; axis < 8; axis++) {
+            if (axis >= rank) break;
+            const i64 position = axis == rank - 1 ? rest : split_off(rest, at[axis].len);
+            UNROLL for (int i = 0; i < 3; i++) offsets[i] += position * at[axis].strides[i];
+        }
+    }
+};
+
+struct Packs {
+    i64 count, per_run;
 };
 
 template <int N, class T> DEVICE Floats<N> operand(const T* from, i64 step) {
-    return N > 1 && step == 0 ? splat<N>(widen(*from)) : load<N>(from);
+    if (N == 1 || step == 1 && u64(from) % (N * sizeof(T) < 16 ? N * sizeof(T) : 16) == 0) return load<N>(from);
+    if (step == 0) return splat<N>(widen(*from));
+    Floats<N> values;
+    UNROLL for (int i = 0; i < N; i++) values[i] = widen(from[i * step]);
+    return values;
 }
 
 DEVICE float evaluate(float a, float b, float2 constants) {
@@ -56,26 +74,46 @@ DEVICE void apply(O* out, const X* a, const Y* b, const i64 (&steps)[3], float2 
 }
 
 KERNEL(THREADS)
-map(Out* out, const A* a, const B* b, Axes axes, i64 packs, float first_constant, float second_constant, int when,
+map(Out* out, const A* a, const B* b, Axes axes, Packs packs, float first_constant, float second_constant, int when,
     FaultSite fault) {
     await_earlier_kernels();
     if (when == UNLESS_ONE ? widen(*b) == 1.f : when != ALWAYS && fault.raised() != (when == IF_FAULTED)) return;
     const float2 constants = {first_constant, second_constant};
     const auto& steps = axes.at[0].strides;
     const i64 run = axes.at[0].len;
-    for (i64 pack = thread_index(); pack < packs; pack += i64(gridDim.x) * THREADS) {
-        i64 rest = pack;
-        const i64 first = (RANK == 1 ? rest : split_off(rest, (run + PACK - 1) / PACK)) * PACK;
-        i64 at[3] = {first * steps[0], first * steps[1], first * steps[2]};
-        UNROLL for (int axis = 1; axis < RANK; axis++) {
-            const i64 position = axis == RANK - 1 ? rest : split_off(rest, axes.at[axis].len);
-            UNROLL for (int i = 0; i < 3; i++) at[i] += position * axes.at[axis].strides[i];
+    for (i64 pack = thread_index(); pack < packs.count; pack += i64(gridDim.x) * THREADS) {
+        i64 rest = pack, at[3] = {};
+        i64 first = (axes.rank == 1 ? rest : split_off(rest, packs.per_run)) * PACK;
+        axes.advance<1>(at, rest);
+        if (steps[0] == 1) first -= u64(out + at[0]) / sizeof(Out) % PACK;
+        if (steps[0] == 1 && first >= 0 && first + PACK <= run) {
+            apply<PACK>(out + at[0] + first, a + at[1] + first * steps[1], b + at[2] + first * steps[2], steps, constants);
+            continue;
         }
-        if (first + PACK <= run) {
-            apply<PACK>(out + at[0], a + at[1], b + at[2], steps, constants);
-        } else {
-            for (int i = 0; i < run - first; i++)
-                apply<1>(out + at[0] + i, a + at[1] + i * steps[1], b + at[2] + i * steps[2], steps, constants);
-        }
+        _Pragma("unroll 1") for (i64 i = max(first, 0ll); i < min(first + PACK, run); i++)
+            apply<1>(out + at[0] + i * steps[0], a + at[1] + i * steps[1], b + at[2] + i * steps[2], steps, constants);
+    }
+}
+
+// A copy in which `out` is dense along the first axis and `a` along the second. A block takes one tile, so that both
+// are touched in whole lines.
+KERNEL(THREADS) transpose(Out* out, const Out* a, Axes axes) {
+    if constexpr (FORMULA == COPY && SAME<Out, A>) {
+        // Rows an odd number of banks apart.
+        __shared__ Out tile[TILE][TILE + (sizeof(Out) == 2 ? 2 : 1)];
+        const auto &cols = axes.at[0], &rows = axes.at[1];
+        i64 rest = blockIdx.x, at[3] = {};
+        const i64 col = split_off(rest, (cols.len + TILE - 1) / TILE) * TILE;
+        const i64 row = split_off(rest, (rows.len + TILE - 1) / TILE) * TILE;
+        axes.advance<2>(at, rest);
+        out += at[0] + row * rows.strides[0] + col, a += at[1] + col * cols.strides[1] + row;
+        const int width = min(cols.len - col, i64(TILE)), height = min(rows.len - row, i64(TILE));
+        const int along = threadIdx.x % TILE, across = threadIdx.x / TILE;
+        await_earlier_kernels();
+        UNROLL for (int i = 0; i < TILE; i += THREADS / TILE)
+            if (across + i < width && along < height) tile[across + i][along] = a[(across + i) * cols.strides[1] + along];
+        __syncthreads();
+        UNROLL for (int i = 0; i < TILE; i += THREADS / TILE)
+            if (across + i < height && along < width) out[(across + i) * rows.strides[0] + along] = tile[along][across + i];
     }
 }

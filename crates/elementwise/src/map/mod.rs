@@ -10,6 +10,9 @@ use std::{borrow::Cow, cmp::Reverse};
 use backfuse_aclnn::Queue;
 use backfuse_tensor::{Backend, Context, DType, Dims, Result, Tensor, Walk, broadcast_shapes};
 
+/// A smaller operand is read as it lies, even if that is transposed.
+const FEWEST_TO_STRAIGHTEN: usize = 1 << 13;
+
 /// What is written, given the operands `a` and `b`. Device code knows a formula by its discriminant.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 enum Formula {
@@ -118,7 +121,7 @@ impl<'a> Map<'a> {
     fn produce(&self, ctx: &Context, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let mut out = ctx.empty(shape, dtype)?;
         match ctx.backend() {
-            Backend::Cpu => cpu::run(self, out.write_owned()?)?,
+            Backend::Cpu if out.numel() < FEWEST_TO_STRAIGHTEN => cpu::run(self, out.write_owned()?)?,
             _ => self.run(ctx, &out)?,
         }
         Ok(out)
@@ -149,6 +152,34 @@ impl<'a> Map<'a> {
 
     #[inline]
     fn run(&self, ctx: &Context, out: &Tensor) -> Result<()> {
+        if out.numel() < FEWEST_TO_STRAIGHTEN || self.copies_bits(out) || !out.is_contiguous() {
+            return self.run_as_given(ctx, out);
+        }
+        // A tiled copy and a pass along rows take less time than one pass across them.
+        let straightened = |operand: Option<&Tensor>| match operand {
+            Some(operand)
+                if operand.has_shape(out.shape())
+                    && transposes(&Walk::new(
+                        out.shape(),
+                        [out.strides(), operand.strides(), out.strides()],
+                    )) =>
+            {
+                cast(ctx, operand, operand.dtype()).map(Some)
+            }
+            _ => Ok(None),
+        };
+        let copies = [straightened(self.operands[0])?, straightened(self.operands[1])?];
+        let operands = [0, 1].map(|which| copies[which].as_ref().or(self.operands[which]));
+        Map { operands, ..*self }.run_as_given(ctx, out)
+    }
+
+    #[inline]
+    fn copies_bits(&self, out: &Tensor) -> bool {
+        self.formula == Formula::Copy && self.operands[0].is_some_and(|input| input.dtype() == out.dtype())
+    }
+
+    #[inline]
+    fn run_as_given(&self, ctx: &Context, out: &Tensor) -> Result<()> {
         match ctx.backend() {
             Backend::Cpu => cpu::run(self, out.write()?),
             Backend::Cuda(_) if out.numel() == 0 => Ok(()),
@@ -184,4 +215,9 @@ impl<'a> Map<'a> {
         let sorted = |dims: &[usize]| order.iter().map(|&axis| dims[axis]).collect::<Dims>();
         Ok(Walk::new(&sorted(shape), [&sorted(out), &sorted(&a), &sorted(&b)]))
     }
+}
+
+/// Whether the dense rows of `out` are the dense columns of `a`, and both are long enough for tiles.
+fn transposes(walk: &Walk<3>) -> bool {
+    matches!(walk.axes(), [(8.., [1, (2..), _]), (4.., [_, 1, _]), ..])
 }
