@@ -73,6 +73,20 @@ pub struct Benchmark {
     pub bytes: usize,
     /// Floating-point operations in matrix products.
     pub flops: usize,
+    /// Those of them in forward.
+    pub forward_flops: usize,
+}
+
+impl Benchmark {
+    /// For an op with no matrix product.
+    pub(crate) fn moving(case: impl Case + 'static, bytes: usize) -> Benchmark {
+        Benchmark { case: shared(case), bytes, flops: 0, forward_flops: 0 }
+    }
+
+    /// For an op that is one matrix product of this many multiply-adds, and two more in backward.
+    pub(crate) fn product(case: impl Case + 'static, bytes: usize, products: usize) -> Benchmark {
+        Benchmark { case: shared(case), bytes, flops: 6 * products, forward_flops: 2 * products }
+    }
 }
 
 /// Everything that is run of one op.

@@ -36,12 +36,17 @@ pub struct Instance {
 impl Trial {
     /// Makes the tensors. Unless the trial is varied, they lie as in a model.
     pub fn instance(&self, device: Device) -> Result<Instance> {
-        let mut random = Pcg64Mcg::seed_from_u64(self.seed);
+        self.instance_with(device, Arrangement::TokenMajor)
+    }
+
+    /// As [`Trial::instance`], where an unvaried trial's first input lies as `first` says.
+    pub fn instance_with(&self, device: Device, first: Arrangement) -> Result<Instance> {
+        let (mut random, mut first) = (Pcg64Mcg::seed_from_u64(self.seed), Some(first));
         let mut make = |operand: &Operand| {
             let arrangement = if self.varied {
                 Arrangement::ALL[random.random_range(0..Arrangement::ALL.len())]
             } else {
-                Arrangement::TokenMajor
+                first.take().unwrap_or(Arrangement::TokenMajor)
             };
             let frozen = self.varied && random.random_ratio(1, 5);
             Ok((operand.make(device, arrangement, random.random())?, operand.differentiable && !frozen))

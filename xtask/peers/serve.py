@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import basics
@@ -16,6 +17,7 @@ import layers
 import losses
 import torch
 from torch import Tensor
+from torch.nn import functional
 from workload import Function, Maker, Workload
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {
@@ -23,6 +25,10 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
 }
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 SAMPLE_MS = 20.0
+ALL_THREADS = torch.get_num_threads()
+
+# PyTorch takes many seconds for 16-bit products on some processors.
+TIMED_ONCE_MS = 1000.0
 
 # Below this, launching takes longer than the kernels, and the wall time is reported as well.
 LAUNCH_BOUND_MS = 0.05
@@ -34,6 +40,29 @@ def as_tuple(outputs: Any) -> tuple[Tensor, ...]:
 
 def tracked(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.requires_grad]
+
+
+def laid_out(tensor: Tensor, layout: str) -> Tensor:
+    """The same values, lying as `bench --layout` says."""
+    values = tensor.detach()
+    if layout == "transposed":
+        values = values.mT.contiguous().mT if values.dim() == 2 else values.contiguous()
+    elif layout == "sliced":
+        values = functional.pad(values.contiguous(), (1, 2))[..., 1:-2]
+    return values.requires_grad_(tensor.requires_grad)
+
+
+def set_up(job: dict[str, Any], device: torch.device) -> Workload:
+    """The workload of one of the benchmark's jobs. It also sets PyTorch's threads and gradient mode."""
+    torch.set_num_threads(1 if job["one_thread"] else ALL_THREADS)
+    torch.set_grad_enabled(not job["forward"])
+    workload = WORKLOADS[job["op"]](Maker(device, DTYPES[job["dtype"]]), *job["shape"])
+
+    def inputs() -> list[Tensor]:
+        first, *others = workload.inputs()
+        return [laid_out(first, job["layout"]), *others]
+
+    return replace(workload, inputs=inputs)
 
 
 class Peer:
@@ -53,6 +82,7 @@ class Peer:
         del outputs
         self.sets = itertools.cycle(zip(inputs, upstream, strict=True))
         self.repeats = 1
+        self.settled_ms: float | None = None
         for _ in range(3):
             self.repeats = min(math.ceil(SAMPLE_MS / self.wall_ms()), 2000)
 
@@ -68,10 +98,15 @@ class Peer:
         torch.get_device_module(self.device).synchronize(self.device)
 
     def wall_ms(self) -> float:
+        if self.settled_ms:
+            return self.settled_ms
         self.run(1)
         start = time.perf_counter()
         self.run(self.repeats)
-        return (time.perf_counter() - start) * 1e3 / self.repeats
+        step_ms = (time.perf_counter() - start) * 1e3 / self.repeats
+        if step_ms > TIMED_ONCE_MS:
+            self.settled_ms = step_ms
+        return step_ms
 
     def kernel_ms(self) -> float:
         """The sum of the kernels' own times, which forgives a peer its Python overhead."""
@@ -91,11 +126,9 @@ def prepare(workload: Workload, sets: int, device: torch.device) -> dict[str, Pe
     for name, function in functions.items():
         try:
             peers[name] = Peer(function, workload.inputs, sets)
-        except RuntimeError as error:
-            # torch_npu lacks some of PyTorch's ops, which must not end the other rows' timing.
-            if device.type != "npu":
-                raise
-            print(f"{name} cannot run this case: {error}")
+        except (RuntimeError, AssertionError) as error:
+            # A peer may lack an op, a layout or the memory, which must not end the other rows' timing.
+            print(f"{name} cannot run this case: {str(error)[:300]}")
     for peer in peers.values():
         torch.testing.assert_close(
             peer.fingerprint, next(iter(peers.values())).fingerprint, rtol=0.05, atol=0.05
@@ -141,8 +174,10 @@ def main() -> None:
         elif request["do"] == "prepare":
             peers.clear()
             release_memory()
-            make = Maker(device, DTYPES[request["dtype"]])
-            peers = prepare(WORKLOADS[request["op"]](make, *request["shape"]), request["sets"], device)
+            workload = set_up(request["job"], device)
+            workload.compiles &= request["compiles"]
+            peers = prepare(workload, request["sets"], device)
+            del workload
             release_memory()
         else:
             answer = sample(peers)

@@ -3,8 +3,7 @@
 use std::{fs, path::Path, process::Command};
 
 use anyhow::{Result, ensure};
-
-use crate::tools::{self, cargo, install_debian_packages, root};
+use xtask::tools::{self, DEVICES, cargo, install_debian_packages, root};
 
 const TARGET: &str = "aarch64-unknown-linux-gnu";
 
@@ -20,7 +19,7 @@ const RANDOM_CASES: &str = "2";
 pub fn run() -> Result<()> {
     let folder = root().join("target/arm");
     fs::create_dir_all(&folder)?;
-    let mut xtask = cargo(&["run", "--release", "--locked", "--package", "xtask"]);
+    let mut xtask = cargo(&["run", "--release", "--locked", "--package", DEVICES]);
     if !cfg!(target_arch = "aarch64") {
         emulate(&mut xtask, &folder)?;
     }

@@ -3,8 +3,7 @@
 use std::{fs, path::PathBuf, process::Command};
 
 use anyhow::Result;
-
-use crate::tools::{artifacts, root, run};
+use xtask::tools::{DEVICES, artifacts, root, run};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -22,6 +21,11 @@ pub fn write(options: &Options) -> Result<()> {
         if let (Some(program), Some(name)) =
             (message["executable"].as_str(), message["target"]["name"].as_str())
         {
+            let name = match name {
+                "xtask" => continue,
+                DEVICES => "xtask",
+                name => name,
+            };
             let within = if message["profile"]["test"] == true { "tests" } else { "" };
             run(Command::new("strip").arg(program).arg("-o").arg(folder.join(within).join(name)))?;
         }

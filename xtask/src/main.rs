@@ -1,110 +1,52 @@
 //! `cargo xtask`: the project's checks, benchmarks and bundles.
 
 mod arm;
-mod bench;
 mod bundle;
-mod candle;
-mod headers;
-mod kernels;
-mod parity;
+mod install;
 mod python;
-mod stand_in;
-mod support;
 mod test;
-mod tools;
 
-use anyhow::{Context, Result};
-use backfuse::Device;
-use backfuse_tests::{OPS, Op};
-use clap::{Args, Parser, builder::PossibleValuesParser};
+use std::{ffi::OsString, os::unix::process::CommandExt};
+
+use anyhow::Result;
+use clap::Parser;
+use xtask::{
+    stand_in,
+    tools::{DEVICES, cargo},
+};
+
+const ON_DEVICES: &str = "\
+These build backfuse first. Each takes --help:
+  run-parity, bench, chart, compile-kernels, plant-faults, check-headers, support, present";
 
 #[derive(Parser)]
-#[command(name = "cargo xtask")]
+#[command(name = "cargo xtask", after_help = ON_DEVICES)]
 enum Task {
-    /// Check every op, dtype and option on a device against the f64 reference
-    RunParity(parity::Options),
-    /// Time forward plus backward, beside the hardware's floor and other libraries
-    Bench(bench::Options),
     /// Run what CI runs, installing what that needs under target/
     Test(test::Options),
     /// Cross-compile for aarch64, and check parity on NEON under qemu
     TestArm,
+    /// Package every crate, and use the library and the program from a git URL, outside the checkout
+    TestInstall,
     /// Put the programs, the tests, the wheel and the peer scripts in one folder, for a host without Rust
     Bundle(bundle::Options),
-    /// Compile every CUDA kernel with NVRTC, which needs no card
-    CompileKernels,
-    /// Compare our declarations of CANN with Huawei's headers, which needs no NPU
-    CheckHeaders(headers::Options),
     /// Build the tests' imitation of CANN, and print what ASCEND_HOME_PATH must be to use it
     StandIn,
-    /// Run each option on the devices present, and rewrite their columns of the support table
-    Support(support::Options),
+    #[command(external_subcommand)]
+    OnDevices(Vec<OsString>),
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::RunParity(options) => parity::run(&options),
-        Task::Bench(options) => bench::run(&options).and_then(|()| Ok(backfuse::ascend::shutdown()?)),
         Task::Test(options) => test::run_all(&options),
         Task::TestArm => arm::run(),
+        Task::TestInstall => install::check(),
         Task::Bundle(options) => bundle::write(&options),
-        Task::CompileKernels => kernels::compile_all(),
-        Task::CheckHeaders(options) => headers::run_check(&options),
         Task::StandIn => stand_in::install().map(|home| println!("{}", home.display())),
-        Task::Support(options) => support::run(&options),
+        Task::OnDevices(args) => {
+            // Paths among the arguments start from the caller's folder.
+            let mut task = cargo(&["run", "--release", "--package", DEVICES, "--"]);
+            Err(task.current_dir(std::env::current_dir()?).args(args).exec().into())
+        }
     }
-}
-
-/// What `run-parity` and `bench` share.
-#[derive(Args)]
-struct Selection {
-    /// cpu, cuda[:N] or ascend[:N] [default: the first accelerator, or else cpu]
-    #[arg(long)]
-    device: Option<Device>,
-    /// Only this op; may be repeated
-    #[arg(long, value_parser = PossibleValuesParser::new(OPS.iter().map(|op| op.name).chain(["autograd"])))]
-    op: Vec<String>,
-    /// Also write the results to this file
-    #[arg(long, value_name = "FILE")]
-    json: Option<std::path::PathBuf>,
-}
-
-impl Selection {
-    /// The device and its description; an error if it is absent.
-    fn device(&self) -> Result<(Device, String)> {
-        let device = self.device.map_or_else(Device::auto, Ok)?;
-        Ok((device, device.describe()?))
-    }
-
-    fn includes(&self, name: &str) -> bool {
-        self.op.is_empty() || self.op.iter().any(|op| op == name)
-    }
-
-    fn ops(&self) -> impl Iterator<Item = &'static Op> {
-        OPS.iter().filter(|op| self.includes(op.name))
-    }
-
-    fn write_json(&self, report: &serde_json::Value) -> Result<()> {
-        let Some(path) = &self.json else { return Ok(()) };
-        std::fs::write(path, format!("{report:#}\n")).with_context(|| format!("writing {}", path.display()))
-    }
-}
-
-/// `work` for each item, in order, on up to `most` cores. Plain threads leave rayon's to the ops.
-fn map_on_threads<T: Sync, U: Send>(items: &[T], most: usize, work: impl Fn(&T) -> U + Sync) -> Vec<U> {
-    let next = std::sync::atomic::AtomicUsize::new(0);
-    let take = || next.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-    let worker = || {
-        std::iter::repeat_with(take)
-            .map_while(|index| Some((index, work(items.get(index)?))))
-            .collect::<Vec<_>>()
-    };
-    let mut results: Vec<_> = std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..std::thread::available_parallelism().map_or(1, usize::from).min(most))
-            .map(|_| scope.spawn(worker))
-            .collect();
-        threads.into_iter().flat_map(|thread| thread.join().expect("a worker panicked")).collect()
-    });
-    results.sort_by_key(|&(index, _)| index);
-    results.into_iter().map(|(_, result)| result).collect()
 }

@@ -8,8 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-
-use crate::tools::{output, python_environment, root, run};
+use xtask::tools::{output, python_environment, readme_example, root, run};
 
 const MATURIN: &str = "maturin==1.17.3";
 
@@ -47,13 +46,12 @@ pub fn check_wheel(bin: &Path) -> Result<()> {
     run(Command::new(bin.join("pip"))
         .args(["install", "--quiet", "--no-deps", "--target"])
         .args([&site, &wheel]))?;
-    let readme = fs::read_to_string(root().join("README.md"))?;
-    let example = readme.split("```python\n").nth(1).and_then(|rest| rest.split("```").next());
+
     let mut python = Command::new(bin.join("python"));
     python
         .current_dir(&folder)
         .env("PYTHONPATH", site)
         .envs(HUB_TIMEOUTS)
-        .args(["-c", example.context("the README has no Python")?]);
+        .args(["-c", &readme_example("python")?]);
     output(&mut python).map(drop)
 }

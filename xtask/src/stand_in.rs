@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::symlink, path::PathBuf};
 
 use anyhow::Result;
 
-use crate::tools::{root, shared_library};
+use crate::tools::{artifacts, find_built, root};
 
 /// The first line of any report from it.
 pub const NOTICE: &str = "STAND-IN: this ran on an imitation of CANN, and says nothing of Ascend hardware";
@@ -17,7 +17,8 @@ const LIBRARIES: [&str; 7] =
 
 /// Returns what `ASCEND_HOME_PATH` must be.
 pub fn install() -> Result<PathBuf> {
-    let built = shared_library(&PACKAGE.replace('-', "_"), &["--release", "--locked", "--package", PACKAGE])?;
+    let built = artifacts(&["--profile=quick", "--locked", "--package", PACKAGE])?;
+    let built = find_built(&built, &PACKAGE.replace('-', "_"))?;
     let home = root().join("target/stand-in");
     fs::create_dir_all(home.join("lib64"))?;
     for name in LIBRARIES {

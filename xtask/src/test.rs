@@ -1,13 +1,23 @@
 //! `test`: everything that CI checks.
 
-use std::{env, process::Command, thread};
+use std::{
+    env,
+    ffi::OsString,
+    path::{Path, PathBuf},
+    process::Command,
+    thread,
+};
 
 use anyhow::Result;
-
-use crate::{
-    python,
-    tools::{cargo, install_debian_packages, output, python_environment, root, run, shared_library},
+use serde_json::Value;
+use xtask::{
+    candle, stand_in,
+    tools::{
+        DEVICES, artifacts, cargo, find_built, install_debian_packages, output, python_environment, root, run,
+    },
 };
+
+use crate::python;
 
 /// NVRTC is the oldest of CUDA 13, so that kernels use nothing newer.
 const TOOLS: [&str; 3] = ["ruff==0.17.9", "mypy==2.5.0", "nvidia-cuda-nvrtc==13.0.88"];
@@ -19,112 +29,149 @@ const MODELS: [&str; 5] =
 /// Open MPI, and what the `mpi` crate needs in order to read its header.
 const DEBIAN_PACKAGES: [&str; 3] = ["libopenmpi-dev", "openmpi-bin", "libclang-dev"];
 
-const EVERYTHING: [&str; 4] = ["--release", "--locked", "--workspace", "--all-features"];
+const EVERYTHING: [&str; 4] = ["--profile=quick", "--locked", "--workspace", "--all-features"];
 
-/// Tests that take the stand-in minutes, and run there only with `--full`.
-const SLOW_ON_THE_STAND_IN: [&str; 4] =
-    ["results_repeat_bit_for_bit", "sizeable_cases", "a_dropped_tail", "a_million_ops"];
+/// Tests that run only with `--full`.
+const SLOW: [&str; 3] = ["failures::in_every_op_and_option", "a_dropped_tail", "a_run_killed_at_any_moment"];
+
+/// The program's tests that reach an accelerator.
+const PROGRAM_ON_THE_STAND_IN: [&str; 5] =
+    ["all_weights_train_alike", "a_deterministic_run", "a_flat_step", "a_group_of_one", "two_ranks_match"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Add the slow suites: the cases past 2^31 elements, more random cases, every instruction set, aarch64, more on the
-    /// stand-in for CANN, more of the Python package, its wheel, and the candle adapter
+    /// Add the slow suites: every dtype and instruction set, the cases past 2^31 elements, more random cases, fault
+    /// injection, valgrind, more of the Python package, its wheel, candle, aarch64, and installing
     #[arg(long)]
     full: bool,
 }
 
-pub fn run_all(options: &Options) -> Result<()> {
-    // It mostly waits for the network and the disk, so the lints run meanwhile.
+pub fn run_all(&Options { full }: &Options) -> Result<()> {
+    // It mostly waits for the network and the disk, so the lints and the build run meanwhile.
     let models = thread::spawn(|| python_environment("models", &MODELS));
     let tools = python_environment("tools", &TOOLS)?;
     let tool = |name: &str, args: &[&str]| run(Command::new(tools.join(name)).current_dir(root()).args(args));
     run(&mut cargo(&["fmt", "--all", "--check"]))?;
-    crate::candle::check_format()?;
+    candle::check_format()?;
     tool("ruff", &["format", "--check", "--no-cache"])?;
     tool("ruff", &["check", "--no-cache"])?;
     install_debian_packages("the tests need MPI", &DEBIAN_PACKAGES)?;
     run(cargo(&["clippy", "--all-targets"]).args(EVERYTHING).args(["--", "--deny", "warnings"]))?;
+    // All at once, so that each crate is built with one set of features.
+    let built = artifacts(&[&EVERYTHING[..], &["--lib", "--bins", "--tests"]].concat())?;
 
-    let script = "import sysconfig; print(sysconfig.get_path('purelib') + '/nvidia/cu13/lib')";
-    let nvrtc = output(Command::new(tools.join("python")).args(["-c", script]))?;
-    // Running a copy lets cargo rebuild this program meanwhile.
-    let this = root().join("target/xtask-under-test");
-    std::fs::copy(env::current_exe()?, &this)?;
-    let xtask = |args: &[&str]| {
-        let mut command = Command::new(&this);
-        command.args(args);
-        command
-    };
-    run(xtask(&["compile-kernels"])
-        .env("BACKFUSE_CUDA_LIBS", nvrtc.trim())
-        .env("BACKFUSE_CACHE", root().join("target/kernels")))?;
-
-    let models = models.join().expect("installing does not panic")?;
-    tool("mypy", &[])?;
+    let (models, stand_in) = (models.join().expect("installing does not panic")?, stand_in::install()?);
     let path = env::var_os("PATH").unwrap_or_default();
     let path = env::join_paths([models.clone()].into_iter().chain(env::split_paths(&path)))?;
-    // With the tests, so that both are built on the same features.
-    let native = shared_library("backfuse_python", &[&EVERYTHING[..], &["--lib", "--tests"]].concat())?;
-    run(cargo(&["test"]).args(EVERYTHING).env("PATH", &path))?;
-    // Most processors that lack the best instruction set have this one. The scalar kernels take minutes.
-    let lower_levels = backfuse_cpu::simd::Level::supported().into_iter().skip(1);
-    for level in lower_levels.filter(|level| options.full || level.name() == "avx2") {
-        run(cargo(&["test", "--test", "suite"]).args(EVERYTHING).env("BACKFUSE_CPU", level.name()))?;
-    }
-    for device in backfuse::Device::all()? {
-        let thorough: &[_] = if options.full { &["--large", "--random", "300"] } else { &[] };
-        run(xtask(&["run-parity", "--device", &device.to_string()]).args(thorough))?;
-    }
-    run(&mut xtask(&["check-headers"]))?;
-    let stand_in = crate::stand_in::install()?;
-    for mut command in stand_in_checks(options.full, xtask) {
-        run(command.env("ASCEND_HOME_PATH", &stand_in).env("PATH", &path))?;
-    }
-    python::test(&models, &native, &stand_in, options.full)?;
-    if options.full {
+    let suites = Suites { full, xtask: find_built(&built, DEVICES)?, path };
+    suites.compile_kernels(&tools)?;
+    suites.on_devices_present()?;
+    suites.on_the_stand_in(&stand_in)?;
+    // Each of these mostly keeps to one core.
+    thread::scope(|scope| {
+        let types = scope.spawn(|| tool("mypy", &[]));
+        python::test(&models, &find_built(&built, "backfuse_python")?, &stand_in, full)?;
+        types.join().expect("running a program does not panic")
+    })?;
+    if full {
+        suites.under_valgrind()?;
         python::check_wheel(&models)?;
-        crate::candle::lint_and_test()?;
+        candle::lint_and_test()?;
         crate::arm::run()?;
+        crate::install::check()?;
     }
     Ok(())
 }
 
-/// What runs with the imitation of CANN in the real one's place.
-fn stand_in_checks(full: bool, xtask: impl Fn(&[&str]) -> Command) -> Vec<Command> {
-    let test = |targets: &[&str], filters: &[&str]| {
-        let mut command = cargo(&["test"]);
+struct Suites {
+    full: bool,
+    /// The program with `run-parity`.
+    xtask: PathBuf,
+    /// It leads to a Python with PyTorch.
+    path: OsString,
+}
+
+impl Suites {
+    fn xtask(&self, args: &[&str]) -> Command {
+        let mut command = Command::new(&self.xtask);
+        command.args(args);
         command
-            .args(EVERYTHING)
-            .args(targets.iter().flat_map(|target| ["--test", target]))
-            .arg("--")
-            .args(filters);
-        // Not the first, which would hide a call on whichever device is current.
-        command.env("BACKFUSE_DEVICE", "ascend:1");
-        command
-    };
-    let parity = |random| xtask(&["run-parity", "--device", "ascend", "--random", random]);
-    let skips =
-        Vec::from_iter(SLOW_ON_THE_STAND_IN.iter().filter(|_| !full).flat_map(|name| ["--skip", name]));
-    let mut checks = vec![
-        parity(if full { "100" } else { "10" }),
-        xtask(&["support", "--check"]),
-        test(&["suite", "isolated"], &skips),
-        test(
-            &["program"],
-            &[
-                "all_weights_train_alike",
-                "a_deterministic_run",
-                "a_flat_step",
-                "a_group_of_one",
-                "two_ranks_match",
-            ],
-        ),
-    ];
-    if full {
-        let [mut composed, mut cut_small] = ["10"; 2].map(parity);
-        composed.env("BACKFUSE_ASCEND_COMPOSED", "1").env("BACKFUSE_ASCEND_BLOCK", "3000");
-        cut_small.env("BACKFUSE_ASCEND_BLOCK", "500");
-        checks.extend([composed, cut_small, test(&["transformers", "program"], &["match"])]);
     }
-    checks
+
+    /// `cargo test`, on all targets if none is named.
+    fn test(&self, targets: &[&str], filters: &[&str]) -> Command {
+        let mut command = cargo(&["test"]);
+        command.args(EVERYTHING).args(targets.iter().flat_map(|target| ["--test", target]));
+        command.arg("--").args(filters).env("PATH", &self.path);
+        command.args(SLOW.iter().filter(|_| !self.full).flat_map(|name| ["--skip", name]));
+        command
+    }
+
+    /// `all` with `--full`, and otherwise `few`.
+    fn extent<'a>(&self, few: &'a [&'a str], all: &'a [&'a str]) -> &'a [&'a str] {
+        if self.full { all } else { few }
+    }
+
+    fn compile_kernels(&self, tools: &Path) -> Result<()> {
+        let script = "import sysconfig; print(sysconfig.get_path('purelib') + '/nvidia/cu13/lib')";
+        let nvrtc = output(Command::new(tools.join("python")).args(["-c", script]))?;
+        run(self
+            .xtask(&["compile-kernels"])
+            .args(self.extent(&["--dtype=bf16"], &[]))
+            .env("BACKFUSE_CUDA_LIBS", nvrtc.trim())
+            .env("BACKFUSE_CACHE", root().join("target/kernels")))
+    }
+
+    fn on_devices_present(&self) -> Result<()> {
+        run(&mut self.test(&[], &[]))?;
+        let present: Value = serde_json::from_str(&output(&mut self.xtask(&["present"]))?)?;
+        let list = |name| present[name].as_array().into_iter().flatten().filter_map(Value::as_str);
+        for device in list("devices") {
+            let extent = self.extent(&["--random=2"], &["--large", "--random=300"]);
+            run(self.xtask(&["run-parity", "--device", device]).args(extent))?;
+        }
+        for level in list("levels").skip(1) {
+            if self.full {
+                run(self.test(&["suite"], &[]).env("BACKFUSE_CPU", level))?;
+            } else if level == "avx2" {
+                // Most processors that lack the best instruction set have this one.
+                run(self.test(&["suite"], &["random_shapes_strides"]).env("BACKFUSE_CPU", level))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn on_the_stand_in(&self, home: &Path) -> Result<()> {
+        let parity = |args: &[&str]| self.xtask(&[&["run-parity", "--device=ascend"], args].concat());
+        let test = |targets: &[&str], filters: &[&str]| {
+            let mut command = self.test(targets, filters);
+            // Not the first, which would hide a call on whichever device is current.
+            command.env("BACKFUSE_DEVICE", "ascend:1");
+            command
+        };
+        let mut checks = vec![
+            parity(self.extent(&["--random=2", "--dtype=bf16"], &["--random=100"])),
+            self.xtask(&["support", "--check"]),
+            test(&["program"], &PROGRAM_ON_THE_STAND_IN),
+        ];
+        if self.full {
+            let [mut composed, mut cut_small] = [parity(&[]), parity(&[])];
+            composed.env("BACKFUSE_ASCEND_COMPOSED", "1").env("BACKFUSE_ASCEND_BLOCK", "3000");
+            cut_small.env("BACKFUSE_ASCEND_BLOCK", "500");
+            checks.extend([composed, cut_small]);
+            checks
+                .extend([test(&["suite", "isolated"], &[]), test(&["transformers", "program"], &["match"])]);
+        }
+        run(&mut self.xtask(&["check-headers"]))?;
+        checks.iter_mut().try_for_each(|check| run(check.env("ASCEND_HOME_PATH", home)))
+    }
+
+    /// Without the pool, each buffer is a block whose ends valgrind knows.
+    fn under_valgrind(&self) -> Result<()> {
+        install_debian_packages("the memory check needs it", &["valgrind"])?;
+        let runner = "target.'cfg(unix)'.runner = 'valgrind --quiet --error-exitcode=1'";
+        let mut command = cargo(&["test", "--test=suite", "--config", runner]);
+        command.args(EVERYTHING).args(["--", "tensors::", "autograd::", "graph_model::", "recomputing::"]);
+        run(command.env("BACKFUSE_POOL", "off").env("BACKFUSE_DEVICE", "cpu"))
+    }
 }

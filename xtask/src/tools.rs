@@ -10,6 +10,9 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+/// The package, and the program, of the tasks that run backfuse.
+pub const DEVICES: &str = "xtask-devices";
+
 /// The checkout that this program was built from.
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
@@ -54,10 +57,10 @@ pub fn artifacts(args: &[&str]) -> Result<Vec<Value>> {
     Ok(messages.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
 }
 
-/// The shared library of this name, built with these arguments.
-pub fn shared_library(name: &str, args: &[&str]) -> Result<PathBuf> {
-    let is_it = |built: &Value| built["target"]["name"] == name && built["profile"]["test"] == false;
-    let built = artifacts(args)?.into_iter().find(is_it).with_context(|| format!("cargo built no {name}"))?;
+/// The program or shared library of this name among cargo's `artifacts`.
+pub fn find_built(artifacts: &[Value], name: &str) -> Result<PathBuf> {
+    let is_it = |built: &&Value| built["target"]["name"] == name && built["profile"]["test"] == false;
+    let built = artifacts.iter().find(is_it).with_context(|| format!("cargo built no {name}"))?;
     Ok(built["filenames"][0].as_str().context("cargo named no file")?.into())
 }
 
@@ -82,4 +85,11 @@ pub fn install_debian_packages(reason: &str, packages: &[&str]) -> Result<()> {
             .with_context(|| format!("{reason}: run `sudo apt-get install {}`", packages.join(" ")))?;
     }
     Ok(())
+}
+
+/// The README's first block of code in this language.
+pub fn readme_example(language: &str) -> Result<String> {
+    let readme = std::fs::read_to_string(root().join("README.md"))?;
+    let example = readme.split(&format!("```{language}\n")).nth(1).and_then(|rest| rest.split("```").next());
+    Ok(example.with_context(|| format!("the README has no {language}"))?.into())
 }

@@ -78,9 +78,8 @@ pub const OP: Op = Op {
     shapes: |device| if device == Device::Cpu { &[&[4096, 4096]] } else { &[&[32_768, 4096]] },
     benchmark: |shape, dtype| {
         let &[rows, width] = shape else { return None };
-        let case =
-            shared(Elementwise { formula: Formula::Mul, shapes: [shape.to_vec(), shape.to_vec()], dtype });
-        Some(Benchmark { case, bytes: 8 * rows * width * dtype.size(), flops: 0 })
+        let case = Elementwise { formula: Formula::Mul, shapes: [shape.to_vec(), shape.to_vec()], dtype };
+        Some(Benchmark::moving(case, 8 * rows * width * dtype.size()))
     },
 };
 

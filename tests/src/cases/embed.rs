@@ -126,11 +126,7 @@ impl Embed {
         let distinct =
             (1..=vocabulary).map(|rank| 1.0 - (1.0 - chance(rank)).powf(tokens as f64)).sum::<f64>() as usize;
         let looked_up = if self.looks_up { tokens + distinct } else { 0 };
-        Benchmark {
-            case: shared(self),
-            bytes: ((tokens + looked_up) * dtype.size() + 2 * distinct * 4) * width,
-            flops: 0,
-        }
+        Benchmark::moving(self, ((tokens + looked_up) * dtype.size() + 2 * distinct * 4) * width)
     }
 }
 

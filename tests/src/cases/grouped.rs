@@ -73,11 +73,7 @@ pub const OP: Op = Op {
         let (mut sizes, mut random) = (vec![0; groups], Pcg64Mcg::seed_from_u64(0));
         (0..rows).for_each(|_| sizes[random.random_range(0..groups)] += 1);
         let bytes = (3 * (rows + groups * cols) * depth + 2 * rows * cols) * dtype.size();
-        Some(Benchmark {
-            case: shared(Grouped::plain(sizes, depth, cols, dtype)),
-            bytes,
-            flops: 6 * rows * depth * cols,
-        })
+        Some(Benchmark::product(Grouped::plain(sizes, depth, cols, dtype), bytes, rows * depth * cols))
     },
 };
 

@@ -27,7 +27,7 @@ pub const OP: Op = Op {
     shapes: |device| if device == Device::Cpu { &[&[4096, 4096]] } else { &[&[32_768, 4096]] },
     benchmark: |shape, dtype| {
         let case = L1::new(shape.try_into().ok()?, dtype, Reduction::Mean);
-        Some(Benchmark { case: shared(case), bytes: 6 * case.count * dtype.size(), flops: 0 })
+        Some(Benchmark::moving(case, 6 * case.count * dtype.size()))
     },
 };
 

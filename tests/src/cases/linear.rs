@@ -102,6 +102,7 @@ pub const OP: Op = Op {
             ..Adapted::dense(rows, inputs, &[outputs], rank, dtype)
         };
         Some(Benchmark {
+            forward_flops: 2 * rows * inputs * outputs,
             flops: if case.frozen { 4 } else { 6 } * rows * inputs * outputs,
             bytes: (3 * rows * inputs + 2 * (rows + inputs) * outputs) * dtype.size(),
             case: shared(case),

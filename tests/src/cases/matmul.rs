@@ -48,11 +48,7 @@ pub const OP: Op = Op {
     benchmark: |shape, dtype| {
         let &[rows, depth, cols] = shape else { return None };
         let bytes = (3 * (rows + cols) * depth + 2 * rows * cols) * dtype.size();
-        Some(Benchmark {
-            case: shared(Matmul::plain([rows, depth, cols], dtype)),
-            bytes,
-            flops: 6 * rows * depth * cols,
-        })
+        Some(Benchmark::product(Matmul::plain([rows, depth, cols], dtype), bytes, rows * depth * cols))
     },
 };
 

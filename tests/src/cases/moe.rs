@@ -40,8 +40,8 @@ pub const ROUTE: Op = Op {
     shapes: |device| if device == Device::Cpu { &[&[4096, 128, 8]] } else { &[&[32_768, 128, 8]] },
     benchmark: |shape, dtype| {
         let &[tokens, experts, top_k] = shape else { return None };
-        let case = shared(Route { tokens, experts, dtype, options: RouteOptions::top(top_k) });
-        Some(Benchmark { case, bytes: 2 * tokens * (experts + top_k) * dtype.size(), flops: 0 })
+        let case = Route { tokens, experts, dtype, options: RouteOptions::top(top_k) };
+        Some(Benchmark::moving(case, 2 * tokens * (experts + top_k) * dtype.size()))
     },
     ..Op::SMALL
 };
@@ -72,7 +72,7 @@ pub const DISPATCH: Op = Op {
     benchmark: |shape, dtype| {
         let shape @ [tokens, _, top_k, width] = shape.try_into().ok()?;
         let bytes = (4 + 5 * top_k) * tokens * width * dtype.size();
-        Some(Benchmark { case: shared(Permutes { shape, dtype, weights: dtype }), bytes, flops: 0 })
+        Some(Benchmark::moving(Permutes { shape, dtype, weights: dtype }, bytes))
     },
 };
 

@@ -66,7 +66,7 @@ const fn op<const KIND: usize>(name: &'static str) -> Op {
                 ..Norm::plain(Kind::ALL[KIND], rows, width, dtype)
             };
             let passes = if matches!(case.kind, Kind::AddRms | Kind::GatedRms) { 8 } else { 5 };
-            Some(Benchmark { case: shared(case), bytes: passes * rows * width * dtype.size(), flops: 0 })
+            Some(Benchmark::moving(case, passes * rows * width * dtype.size()))
         },
     }
 }

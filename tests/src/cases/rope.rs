@@ -58,7 +58,7 @@ pub const IN_PLACE: Op = Op {
         let shape @ [batch, tokens, q_heads, k_heads, _] = shape.try_into().ok()?;
         let case = VARIANTS[2](Rope::plain(shape, dtype));
         let bytes = 4 * batch * tokens * (q_heads + k_heads) * case.rotary * dtype.size();
-        Some(Benchmark { case: shared(GivenUp(case)), bytes, flops: 0 })
+        Some(Benchmark::moving(GivenUp(case), bytes))
     },
     ..PARTIAL
 };
@@ -117,7 +117,7 @@ const fn op<const VARIANT: usize>(name: &'static str) -> Op {
             let shape @ [batch, tokens, q_heads, k_heads, size] = shape.try_into().ok()?;
             let case = VARIANTS[VARIANT](Rope::plain(shape, dtype));
             let heads = (4 + usize::from(case.norm.is_some())) * (q_heads + k_heads) * size * dtype.size();
-            Some(Benchmark { case: shared(case), bytes: batch * tokens * heads, flops: 0 })
+            Some(Benchmark::moving(case, batch * tokens * heads))
         },
     }
 }

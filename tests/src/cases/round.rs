@@ -31,11 +31,7 @@ pub const OP: Op = Op {
     shapes: |device| if device == Device::Cpu { &[&[4096, 4096]] } else { &[&[32_768, 4096]] },
     benchmark: |shape, dtype| {
         let shape @ [rows, width] = shape.try_into().ok()?;
-        Some(Benchmark {
-            case: shared(Round { shape, dtype, to: DType::I64 }),
-            bytes: rows * width * (dtype.size() + 8),
-            flops: 0,
-        })
+        Some(Benchmark::moving(Round { shape, dtype, to: DType::I64 }, rows * width * (dtype.size() + 8)))
     },
 };
 

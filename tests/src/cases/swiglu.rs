@@ -65,12 +65,12 @@ pub const LINEAR: Op = Op {
     shapes: |device| if device == Device::Cpu { &[&[2048, 1536, 576]] } else { &[&[16_384, 3072, 1024]] },
     benchmark: |shape, dtype| {
         let &[rows, width, outputs] = shape else { return None };
-        let case = shared(Glu { outputs: Some(outputs), ..Glu::new(0, rows, width, dtype) });
-        Some(Benchmark {
+        let case = Glu { outputs: Some(outputs), ..Glu::new(0, rows, width, dtype) };
+        Some(Benchmark::product(
             case,
-            bytes: rows * (6 * width + 2 * outputs) * dtype.size(),
-            flops: 6 * rows * width * outputs,
-        })
+            rows * (6 * width + 2 * outputs) * dtype.size(),
+            rows * width * outputs,
+        ))
     },
     ..Op::SMALL
 };
@@ -110,11 +110,7 @@ const fn op<const VARIANT: usize>(name: &'static str) -> Op {
         shapes: |device| if device == Device::Cpu { &[&[2048, 11_008]] } else { &[&[16_384, 14_336]] },
         benchmark: |shape, dtype| {
             let &[rows, width] = shape else { return None };
-            Some(Benchmark {
-                case: shared(Glu::new(VARIANT, rows, width, dtype)),
-                bytes: 8 * rows * width * dtype.size(),
-                flops: 0,
-            })
+            Some(Benchmark::moving(Glu::new(VARIANT, rows, width, dtype), 8 * rows * width * dtype.size()))
         },
         ..Op::SMALL
     }

@@ -178,7 +178,7 @@ impl Linear {
         let case = self.sized(shape.try_into().ok()?);
         let computed = if self.spare_kept.is_some() { case.tokens / 2 } else { case.tokens };
         let bytes = 2 * (case.tokens + case.classes) * case.width * self.dtype.size();
-        Some(Benchmark { case: shared(case), bytes, flops: 6 * computed * case.width * case.classes })
+        Some(Benchmark::product(case, bytes, computed * case.width * case.classes))
     }
 
     fn differentiable_inputs(&self) -> usize {

@@ -241,11 +241,7 @@ impl Xent {
     /// `passes` is how many tensors of the logits' size must be read or written.
     fn benchmark(self, shape: &[usize], passes: usize) -> Option<Benchmark> {
         let &[rows, classes] = shape else { return None };
-        Some(Benchmark {
-            case: shared(Xent { rows, classes, ..self }),
-            bytes: passes * rows * classes * self.dtype.size(),
-            flops: 0,
-        })
+        Some(Benchmark::moving(Xent { rows, classes, ..self }, passes * rows * classes * self.dtype.size()))
     }
 }
 

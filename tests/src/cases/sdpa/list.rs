@@ -126,9 +126,11 @@ fn benchmark(shape: &[usize], dtype: DType, change: fn(&Sdpa) -> Sdpa) -> Option
         let case = change(&Sdpa::causal([batch, heads, key_heads, tokens, size], dtype));
         let halves = if case.options.causal == Causal::No { 2 } else { 1 };
         let too_far = case.options.window.map_or(0, |window| tokens - window.before);
+        let each_product = batch * heads * (halves * tokens * tokens - too_far * too_far) * size;
         Benchmark {
             bytes: 6 * case.batch * (heads + key_heads) * case.queries * size * dtype.size(),
-            flops: 7 * batch * heads * (halves * tokens * tokens - too_far * too_far) * size,
+            flops: 7 * each_product,
+            forward_flops: 2 * each_product,
             case: shared(case),
         }
     })

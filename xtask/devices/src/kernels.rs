@@ -4,7 +4,14 @@ use anyhow::{Result, ensure};
 use backfuse::{DType, ops::*};
 use backfuse_cuda::Specs;
 
-pub fn compile_all() -> Result<()> {
+#[derive(clap::Args)]
+pub struct Options {
+    /// May be repeated
+    #[arg(long, default_values_t = DType::FLOATS)]
+    dtype: Vec<DType>,
+}
+
+pub fn compile_all(options: &Options) -> Result<()> {
     let crates = [
         elementwise::cuda_programs,
         embed_grad_add::cuda_programs,
@@ -19,7 +26,7 @@ pub fn compile_all() -> Result<()> {
     ];
     let mut builds = Vec::new();
     for specs in [Specs::PORTABLE, Specs::H100] {
-        for dtype in DType::FLOATS {
+        for &dtype in &options.dtype {
             builds.extend(
                 crates
                     .iter()

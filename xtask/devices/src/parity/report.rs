@@ -64,7 +64,7 @@ impl<'a> Report<'a> {
             is_incomplete: false,
         };
         if is_stand_in(device) {
-            report.say(crate::stand_in::NOTICE)?;
+            report.say(xtask::stand_in::NOTICE)?;
         }
         let (version, host) = (env!("CARGO_PKG_VERSION"), env::consts::ARCH);
         report

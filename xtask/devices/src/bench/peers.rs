@@ -13,8 +13,8 @@ use backfuse::Device;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::report::Row;
-use crate::{
+use super::job::Job;
+use xtask::{
     candle,
     tools::{output, python_environment, root},
 };
@@ -27,13 +27,15 @@ pub struct Peers {
     python: Child,
     answers: BufReader<ChildStdout>,
     versions: String,
+    compiles: bool,
+
     /// Set while the autograd chain is being timed.
     candle: Option<Command>,
 }
 
 impl Peers {
     /// `None` on an NPU without `torch_npu`, which must match its CANN and so is not installed for the user.
-    pub fn start(device: Device) -> Result<Option<Peers>> {
+    pub fn start(device: Device, compiles: bool) -> Result<Option<Peers>> {
         if matches!(device, Device::Ascend(_)) && !is_installed("torch_npu") {
             eprintln!("the `python3` on the path has no torch_npu, so no peer is timed");
             return Ok(None);
@@ -45,7 +47,7 @@ impl Peers {
         let mut python =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("starting Python")?;
         let answers = BufReader::new(python.stdout.take().expect("a pipe"));
-        let mut peers = Peers { python, answers, versions: String::new(), candle: None };
+        let mut peers = Peers { python, answers, versions: String::new(), compiles, candle: None };
         peers.versions = peers.ask(&json!({"do": "describe"}))?;
         Ok(Some(peers))
     }
@@ -54,12 +56,12 @@ impl Peers {
         &self.versions
     }
 
-    /// Has each peer build, check and warm up the row's case.
-    pub fn prepare(&mut self, row: &Row, sets: usize) -> Result<()> {
+    /// Has each peer build, check and warm up the case.
+    pub fn prepare(&mut self, job: &Job, sets: usize) -> Result<()> {
         // A bundle has no checkout to build candle from.
         self.candle =
-            (row.op == "autograd" && root().exists()).then(|| candle::overhead(&row.shape)).transpose()?;
-        self.ask(&json!({"do": "prepare", "op": row.op, "shape": row.shape, "dtype": row.dtype.to_string(), "sets": sets}))
+            (job.op == "autograd" && root().exists()).then(|| candle::overhead(&job.shape)).transpose()?;
+        self.ask(&json!({"do": "prepare", "job": job, "sets": sets, "compiles": self.compiles}))
     }
 
     /// One time from each peer, in milliseconds.

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use backfuse_ascend::raw::{Declaration, functions::*, types::ASSUMPTIONS};
 
 use self::compare::{Claim, compare};
-use crate::tools::{python_environment, root, run};
+use xtask::tools::{python_environment, root, run};
 
 /// Huawei's wheel carries the runtime's and HCCL's headers. Their licence keeps them out of this tree.
 const WHEEL: &str = "torch-npu==2.15.0.post1";

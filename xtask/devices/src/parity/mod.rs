@@ -98,7 +98,10 @@ fn plan(options: &Options, device: Device) -> Vec<Planned> {
         .selection
         .ops()
         .flat_map(of_op)
-        .filter(|case| options.case.is_empty() || options.case.contains(&case.1));
+        .filter(|case| options.case.is_empty() || options.case.contains(&case.1))
+        .filter(|(.., (dtype, _))| {
+            dtype.is_none_or(|dtype| options.selection.dtypes(&DType::FLOATS).contains(&dtype))
+        });
     chosen
         .enumerate()
         .map(|(index, (op, number, (dtype, trial)))| Planned { index, op, number, dtype, trial })

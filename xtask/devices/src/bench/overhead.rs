@@ -4,6 +4,7 @@ use anyhow::Result;
 use backfuse::{Context, DType, Device, Var};
 
 use super::{
+    job::Job,
     peers::Peers,
     report::Row,
     timing::{Timer, interleave},
@@ -21,13 +22,6 @@ pub fn measure(peers: Option<&mut Peers>) -> Result<Row> {
         (0..OPS / 2).try_fold(a.clone(), |y, _| y.mul(&a)?.add(&b))?.sum()?.backward()?;
         a.zero_grad().and(b.zero_grad())
     };
-    let row = Row {
-        op: "autograd",
-        shape: vec![OPS, ELEMENTS],
-        dtype: DType::F32,
-        bytes: 0,
-        flops: 0,
-        times: Default::default(),
-    };
+    let row = Row::new(Job::new("autograd", &[OPS, ELEMENTS], DType::F32, Default::default()), 0, 0);
     interleave(row, Timer::new(Context::current(Device::Cpu)?, step)?, peers.map(|peers| (peers, 1)))
 }

@@ -14,7 +14,7 @@ use backfuse::Result;
 use libloading::Library;
 use tempfile::TempDir;
 
-pub const XTASK: &str = env!("CARGO_BIN_EXE_xtask");
+pub const XTASK: &str = env!("CARGO_BIN_EXE_xtask-devices");
 
 /// Marks the process in which a test's body runs.
 const IS_CHILD: &str = "BACKFUSE_TEST_CHILD";
@@ -26,7 +26,7 @@ pub fn is_child() -> bool {
 pub fn home() -> &'static Path {
     static HOME: LazyLock<PathBuf> = LazyLock::new(|| match is_child() {
         true => env::var_os("ASCEND_HOME_PATH").unwrap().into(),
-        false => succeeded(Command::new(XTASK).arg("stand-in").output().unwrap()).trim().into(),
+        false => xtask::stand_in::install().unwrap(),
     });
     &HOME
 }

@@ -51,7 +51,7 @@ pub fn interleave(
 ) -> Result<Row> {
     let mut samples = std::collections::BTreeMap::<_, Vec<_>>::new();
     if let Some((peers, sets)) = &mut peers {
-        peers.prepare(&row, *sets)?;
+        peers.prepare(&row.job, *sets)?;
     }
     for _ in 0..ROUNDS {
         samples.entry(OURS.to_owned()).or_default().push(ours.sample()?);
@@ -59,7 +59,7 @@ pub fn interleave(
             peers.sample()?.into_iter().for_each(|(name, time)| samples.entry(name).or_default().push(time));
         }
     }
-    row.times = samples.into_iter().map(|(name, times)| (name, median(times))).collect();
+    row.ms = samples.into_iter().map(|(name, times)| (name, median(times))).collect();
     Ok(row)
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use backfuse::{Device, Error, ascend::usage};
 use backfuse_tests::{FEATURES, Feature};
 
-use crate::tools::root;
+use xtask::tools::root;
 
 const INTRODUCTION: &str = "\
 # Support
