@@ -24,10 +24,15 @@ pub fn aligned_rows(ctx: &Context, input: &Tensor, elements: usize) -> Result<Te
     if input.has_aligned_rows(elements) { Ok(input.clone()) } else { cast(ctx, input, input.dtype()) }
 }
 
-/// As [`aligned_rows`], with all axes but the last merged into one.
-pub fn as_matrix(ctx: &Context, input: &Tensor, elements: usize) -> Result<Tensor> {
+/// `input` with all axes but the last merged into one. It keeps any strides that a view can have.
+pub fn merge_rows(ctx: &Context, input: &Tensor) -> Result<Tensor> {
     let (&width, others) = input.shape().split_last().unwrap_or((&1, &[]));
-    aligned_rows(ctx, &reshape(ctx, input, &[others.iter().product(), width])?, elements)
+    reshape(ctx, input, &[others.iter().product(), width])
+}
+
+/// [`merge_rows`], and then [`aligned_rows`].
+pub fn as_matrix(ctx: &Context, input: &Tensor, elements: usize) -> Result<Tensor> {
+    aligned_rows(ctx, &merge_rows(ctx, input)?, elements)
 }
 
 /// `input` as one dense axis that starts at a multiple of the device's widest pack.

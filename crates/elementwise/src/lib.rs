@@ -9,7 +9,7 @@ mod round;
 mod sort;
 mod sum;
 
-pub use arrange::{aligned_rows, as_matrix, concat, contiguous, realize, reshape};
+pub use arrange::{aligned_rows, as_matrix, concat, contiguous, merge_rows, realize, reshape};
 pub use l1::{SavedL1, l1_loss, l1_loss_backward};
 pub use map::{accumulate, cast, copy, discard_if_faulted, fill, full, functions::*, mul_assign};
 pub use random::{mix_seed, randn};

@@ -37,11 +37,13 @@ pub(super) fn run(queue: Queue<'_>, pass: &Pass) -> Result<()> {
 /// Each group's end and size, and whether any group is bad. All the ends are then 0.
 fn check_groups<'a>(queue: Queue<'a>, pass: &Pass) -> Result<(Indices<'a>, Array<'a>, Array<'a>)> {
     let (rows, count) = (pass.left.shape()[0], pass.count());
-    let (given, are_offsets) = pass.groups.as_ref().expect("other products are not grouped here");
+    let groups = pass.groups().expect("other products are not grouped here");
     // Clamped, so that sums cannot overflow. What was out of range stays so.
-    let given = queue.array(given).max(-1i64 << 40).min(1i64 << 40);
-    let (ends, starts) =
-        (if *are_offsets { given } else { given.running_sum() }, queue.full(&[count], 0usize, DType::I64));
+    let given = queue.array(groups.tensor()).max(-1i64 << 40).min(1i64 << 40);
+    let (ends, starts) = (
+        if groups.are_offsets() { given } else { given.running_sum() },
+        queue.full(&[count], 0usize, DType::I64),
+    );
     starts.narrow(0, 1, count - 1).assign(ends.narrow(0, 0, count - 1))?;
     let sizes = &ends - &starts;
     let is_bad = sizes.is_below(0usize) | ends.is_above(rows);

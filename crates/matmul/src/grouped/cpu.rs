@@ -58,10 +58,10 @@ pub(super) fn run(ctx: &Context, pass: &Pass) -> Result<()> {
 /// Each group's rows, and then the rows that are left over.
 fn groups(pass: &Pass) -> Result<Vec<Range<usize>>> {
     let (rows, mut start, mut groups) = (pass.left.shape()[0], 0, Vec::new());
-    let Some((given, are_offsets)) = &pass.groups else { return Ok(vec![0..rows, rows..rows]) };
-    let given = given.read()?;
+    let Some(given) = pass.groups() else { return Ok(vec![0..rows, rows..rows]) };
+    let (are_offsets, given) = (given.are_offsets(), given.tensor().read()?);
     for group in 0..pass.count() {
-        let size = given.index(group).saturating_sub(if *are_offsets { start as i64 } else { 0 });
+        let size = given.index(group).saturating_sub(if are_offsets { start as i64 } else { 0 });
         if !(0..=(rows - start) as i64).contains(&size) {
             return Err(bad_group(OP, group, size, rows - start));
         }

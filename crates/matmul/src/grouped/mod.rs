@@ -4,6 +4,9 @@
 mod ascend;
 mod cpu;
 pub(crate) mod cuda;
+mod groups;
+
+pub use groups::{Groups, GroupsOf};
 
 use backfuse_aclnn::Queue;
 use backfuse_cuda::Source;
@@ -16,36 +19,10 @@ const OP: &str = "grouped_matmul";
 
 const MOST_GROUPS: usize = 1 << 16;
 
-/// Which rows each group has, as `[groups]` of i32 or i64. A group may be empty, and rows after the last give
-/// zeros. An accelerator reports a negative size, or rows that are not there, as it does a bad index.
-#[derive(Clone, Copy, Debug)]
-pub enum Groups<'a> {
-    /// Just past each group's last row, with no leading 0.
-    Offsets(&'a Tensor),
-    /// The number of each group's rows.
-    Counts(&'a Tensor),
-}
-
-impl<'a> Groups<'a> {
-    pub(crate) fn new(tensor: &'a Tensor, are_offsets: bool) -> Groups<'a> {
-        if are_offsets { Groups::Offsets(tensor) } else { Groups::Counts(tensor) }
-    }
-
-    pub(crate) fn tensor(self) -> &'a Tensor {
-        let (Groups::Offsets(tensor) | Groups::Counts(tensor)) = self;
-        tensor
-    }
-
-    pub(crate) fn are_offsets(self) -> bool {
-        matches!(self, Groups::Offsets(_))
-    }
-}
-
 /// What [`backward`] needs. Each input is kept only for the other's gradient.
 pub struct Saved {
     inputs: [Option<SavedTensor>; 2],
-    groups: SavedTensor,
-    are_offsets: bool,
+    groups: GroupsOf<SavedTensor>,
     out_shape: [usize; 2],
     dtype: DType,
     /// Whether the weight's columns are dense, as when it is a stack of linear layers' transposed weights.
@@ -64,8 +41,7 @@ pub fn forward(
     check(&ctx.begin(OP, x), x, weight, groups)?;
     let saved = Saved {
         inputs: [needs[1].then(|| x.save()), needs[0].then(|| weight.save())],
-        groups: groups.tensor().save(),
-        are_offsets: groups.are_offsets(),
+        groups: groups.save(),
         out_shape: [x.shape()[0], weight.shape()[2]],
         dtype: x.dtype(),
         weight_transposed: has_dense_columns(weight),
@@ -93,7 +69,7 @@ pub(crate) fn check(check: &Check, x: &Tensor, weight: &Tensor, groups: Groups<'
 impl Saved {
     /// Fails if [`backward`] would refuse.
     pub fn check(&self) -> Result<()> {
-        self.inputs.iter().flatten().chain([&self.groups]).try_for_each(|saved| saved.check(OP))
+        self.inputs.iter().flatten().chain([self.groups.tensor()]).try_for_each(|saved| saved.check(OP))
     }
 }
 
@@ -102,10 +78,9 @@ pub fn backward(ctx: &Context, saved: &Saved, upstream: &Tensor) -> Result<[Opti
     let check = ctx.begin("grouped_matmul_backward", upstream);
     check.shape("upstream", upstream, &saved.out_shape)?;
     check.dtype("upstream", upstream, saved.dtype)?;
-    let (sizes, upstream) = (saved.groups.get(ctx, OP)?, &with_dense_rows(ctx, upstream)?);
-    let product = |left: &Tensor, right: &Tensor| {
-        Pass::new(ctx, left, right, Some(Groups::new(&sizes, saved.are_offsets)))?.run(ctx)
-    };
+    let (groups, upstream) = (saved.groups.get(ctx, OP)?, &with_dense_rows(ctx, upstream)?);
+    let product =
+        |left: &Tensor, right: &Tensor| Pass::new(ctx, left, right, Some(groups.as_ref()))?.run(ctx);
     let grad_x = |weight: &SavedTensor| product(upstream, &flip(&weight.get(ctx, OP)?)?);
     let grad_weight = |x: &SavedTensor| match saved.weight_transposed {
         // Laid out as the weight is.
@@ -135,8 +110,8 @@ pub(crate) struct Pass {
     left: Tensor,
     right: Tensor,
     out: Tensor,
-    /// Contiguous, and whether they are offsets. Without them, all rows are one group.
-    groups: Option<(Tensor, bool)>,
+    /// Contiguous. Without them, all rows are one group.
+    groups: Option<GroupsOf<Tensor>>,
     /// Two more operands, laid out as the first two, whose product joins the sums.
     second: Option<[Tensor; 2]>,
     bias: Option<Tensor>,
@@ -155,7 +130,7 @@ impl Pass {
             _ if has_dense_columns(right) => (Form::RowsTransposed, &flip(right)?, &[rows, cols]),
             _ => (Form::Rows, right, &[rows, cols]),
         };
-        let groups = groups.map(|groups| Ok((contiguous(ctx, groups.tensor())?, groups.are_offsets())));
+        let groups = groups.map(|groups| Ok(groups.with(contiguous(ctx, groups.tensor())?)));
         Ok(Pass {
             form,
             left: with_dense_rows(ctx, left)?,
@@ -199,7 +174,7 @@ impl Pass {
     }
 
     fn groups(&self) -> Option<Groups<'_>> {
-        self.groups.as_ref().map(|(sizes, are_offsets)| Groups::new(sizes, *are_offsets))
+        self.groups.as_ref().map(GroupsOf::as_ref)
     }
 
     fn count(&self) -> usize {

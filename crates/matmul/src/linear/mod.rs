@@ -3,79 +3,27 @@
 //! The adapter's second product joins the sums of the weight's, so no pass over the result adds them up.
 
 pub(crate) mod cuda;
+mod layer;
 mod products;
 
 use backfuse_cuda::Source;
 use backfuse_elementwise::{accumulate, as_matrix, cast, copy, full, sum_to};
-use backfuse_tensor::{Check, Context, DType, Dims, Error, Result, SavedTensor, Tensor, dims};
+use backfuse_tensor::{Context, DType, Dims, Result, SavedTensor, Tensor, dims};
 
+pub use self::layer::{ForParameters, Layer, LowRank};
 #[doc(hidden)]
 pub use crate::grouped::cuda::{gated_program, with_gate};
 
-use self::products::{Products, Projection, Reduction};
+use self::{
+    layer::{check, ranges},
+    products::{Products, Projection, Reduction},
+};
 use crate::{
     flip,
-    grouped::{self, Groups},
+    grouped::{Groups, GroupsOf},
 };
 
 const OP: &str = "linear";
-
-/// `x · weightᵀ + bias`, plus the adapter's part. All tensors have `x`'s dtype. For groups of rows, the weight and
-/// the adapter's matrices have a first axis with one for each group, and there is no bias.
-#[derive(Clone, Debug)]
-pub struct Layer<T> {
-    /// `[out, in]`.
-    pub weight: T,
-    /// `[out]`.
-    pub bias: Option<T>,
-    /// A LoRA adapter.
-    pub adapter: Option<LowRank<T>>,
-}
-
-/// One LoRA adapter for each part of a layer's outputs, such as q, k and v. Part `p` gains `scale · x Aₚᵀ Bₚᵀ`.
-#[derive(Clone, Debug)]
-pub struct LowRank<T> {
-    /// The parts' A, stacked: `[parts · rank, in]`.
-    pub a: T,
-    /// The parts' B, stacked: `[out, rank]`.
-    pub b: T,
-    /// LoRA's alpha over its rank.
-    pub scale: f32,
-    /// The number of outputs of each part. Groups of rows have only one part.
-    pub parts: Vec<usize>,
-}
-
-/// With no bias and no adapter.
-impl<T> From<T> for Layer<T> {
-    fn from(weight: T) -> Layer<T> {
-        Layer { weight, bias: None, adapter: None }
-    }
-}
-
-impl<T> Layer<T> {
-    /// The weight, the bias, A and B, in the order of their gradients.
-    pub fn parameters(&self) -> [Option<&T>; 4] {
-        let adapter = self.adapter.as_ref();
-        [Some(&self.weight), self.bias.as_ref(), adapter.map(|low| &low.a), adapter.map(|low| &low.b)]
-    }
-
-    /// The same layer of other things.
-    pub fn try_map<U>(&self, convert: impl Fn(&T) -> Result<U>) -> Result<Layer<U>> {
-        let adapter = self.adapter.as_ref().map(|LowRank { a, b, scale, parts }| {
-            Ok(LowRank { a: convert(a)?, b: convert(b)?, scale: *scale, parts: parts.clone() })
-        });
-        Ok(Layer {
-            weight: convert(&self.weight)?,
-            bias: self.bias.as_ref().map(&convert).transpose()?,
-            adapter: adapter.transpose()?,
-        })
-    }
-}
-
-/// Each part's first output, and the number of its outputs.
-fn ranges(parts: &[usize]) -> impl Iterator<Item = (usize, usize)> {
-    parts.iter().scan(0, |end, &len| Some((std::mem::replace(end, *end + len), len)))
-}
 
 /// What [`backward`] needs.
 pub struct Saved {
@@ -86,15 +34,12 @@ pub struct Saved {
     adapter: Option<LowRank<SavedTensor>>,
     /// `scale · x Aᵀ`.
     low: Option<Tensor>,
-    groups: Option<(SavedTensor, bool)>,
+    groups: Option<GroupsOf<SavedTensor>>,
     /// Of `x`, the weight and the result.
     shapes: [Dims; 3],
     dtype: DType,
     needs: [bool; 5],
 }
-
-/// The gradients of the weight, the bias, A and B; or the main gradients that they are added into.
-pub type ForParameters<T> = [Option<T>; 4];
 
 /// Applies `layer` to `x [.., in]`, or to `x [rows, in]` that is sorted into `groups`. `needs` says which gradients
 /// are wanted: that of `x`, and those of [`Layer::parameters`].
@@ -124,7 +69,8 @@ pub fn forward_gated(
     let project = |adapter: &LowRank<Tensor>| {
         let factor = flip(&adapter.a)?;
         let out = ctx.empty(&[rows.shape()[0], factor.shape()[factor.rank() - 1]], x.dtype())?;
-        products.thin(&rows, Some(Projection { factor, scale: adapter.scale, out: out.clone() }), None)?;
+        let projection = Projection { factor, scale: adapter.scale, out: out.clone() };
+        products.thin(&rows, &rows.shape()[1..], Some(projection), None)?;
         Ok([out, flip(&block_diagonal(ctx, adapter)?)?])
     };
     let second = layer.adapter.as_ref().map(project).transpose()?;
@@ -134,53 +80,18 @@ pub fn forward_gated(
     let (out, gated) = (like_x(out)?, gated.map(like_x).transpose()?);
 
     needs[1..].iter_mut().zip(layer.parameters()).for_each(|(needs, given)| *needs &= given.is_some());
-    let Layer { weight, adapter, .. } = layer.try_map(|parameter| Ok(parameter.save()))?;
+    let Layer { weight, adapter, .. } = layer.map(Tensor::save);
     let saved = Saved {
         x: (needs[1] || needs[3]).then(|| x.save()),
         weight: needs[0].then_some(weight),
         adapter,
         low: second.filter(|_| needs[4]).map(|[low, _]| low),
-        groups: groups.map(|groups| (groups.tensor().save(), groups.are_offsets())),
+        groups: groups.map(Groups::save),
         shapes: [x, &layer.weight, &out].map(|tensor| dims(tensor.shape())),
         dtype: x.dtype(),
         needs,
     };
     Ok((out, gated, saved))
-}
-
-fn check(check: &Check, x: &Tensor, layer: &Layer<Tensor>, groups: Option<Groups<'_>>) -> Result<()> {
-    let weight = &layer.weight;
-    match groups {
-        Some(groups) => {
-            check.axes::<3>("weight", weight, "[groups, out, in]")?;
-            grouped::check(check, x, &flip(weight)?, groups)?;
-        }
-        None if matches!(weight.shape(), [_, inputs] if x.shape().last() == Some(inputs)) => {
-            check.float("x", x)?
-        }
-        None => {
-            let expected = format_args!("[out, in] for an input of shape {:?}", x.shape());
-            return Err(Error::shape(OP, "weight", weight.shape(), expected));
-        }
-    }
-    for (name, parameter) in ["weight", "bias", "a", "b"].into_iter().zip(layer.parameters()) {
-        parameter.map_or(Ok(()), |parameter| check.dtype(name, parameter, x.dtype()))?;
-    }
-    let (stack, &[outputs, inputs]) = weight.shape().split_last_chunk().expect("it has been checked");
-    if let Some(bias) = &layer.bias {
-        check.require(groups.is_none(), "bias", bias, "none for groups of rows")?;
-        check.shape("bias", bias, &[outputs])?;
-    }
-    let Some(LowRank { a, b, scale, parts }) = &layer.adapter else { return Ok(()) };
-    let (_, rank) = check.last_axis("b", b)?;
-    check.require(rank > 0, "b", b, "a rank of at least 1")?;
-    check.shape("b", b, &[stack, &[outputs, rank]].concat())?;
-    let total = parts.iter().copied().fold(0, usize::saturating_add);
-    let fits = total == outputs && (parts.len() == 1 || parts.len() > 1 && groups.is_none());
-    let expected = format_args!("sizes that add up to {outputs}, and only one for groups of rows");
-    check.option(fits, "parts", format_args!("{parts:?}"), expected)?;
-    check.shape("a", a, &[stack, &[parts.len().saturating_mul(rank), inputs]].concat())?;
-    check.option(scale.is_finite(), "scale", scale, "a finite number")
 }
 
 /// `[out, parts · rank]`, in which each part's B meets only its own A.
@@ -197,11 +108,12 @@ impl Saved {
     /// Fails if [`backward`] would refuse.
     pub fn check(&self) -> Result<()> {
         let factors = self.adapter.iter().flat_map(|adapter| [&adapter.a, &adapter.b]);
-        let groups = self.groups.iter().map(|(groups, _)| groups);
+        let groups = self.groups.iter().map(GroupsOf::tensor);
         self.x.iter().chain(&self.weight).chain(factors).chain(groups).try_for_each(|saved| saved.check(OP))
     }
 
     /// Lets go of `x`, for a caller that will give it to [`backward_through`].
+    #[doc(hidden)]
     pub fn without_input(self) -> Saved {
         Saved { x: None, ..self }
     }
@@ -222,6 +134,7 @@ pub fn backward(
 
 /// As [`backward`], where `through` takes the gradient of `x` further. If its flag is set, it must also give `x`,
 /// which it may be able to write in that same pass.
+#[doc(hidden)]
 pub fn backward_through<T>(
     ctx: &Context,
     saved: &Saved,
@@ -241,9 +154,8 @@ pub fn backward_through<T>(
         check.shape("main_grad", main, shape)?;
         check.writable("main_grad", main)?;
     }
-    let sizes =
-        saved.groups.as_ref().map(|(sizes, are_offsets)| Ok((get(sizes)?, *are_offsets))).transpose()?;
-    let groups = sizes.as_ref().map(|(sizes, are_offsets)| Groups::new(sizes, *are_offsets));
+    let groups = saved.groups.as_ref().map(|groups| groups.get(ctx, OP)).transpose()?;
+    let groups = groups.as_ref().map(GroupsOf::as_ref);
     let (products, upstream) = (Products { ctx, groups }, &as_matrix(ctx, upstream, 1)?);
     // Products add straight into these, and others get sums of their own.
     let straight = main_grads.map(|main| main.filter(|main| products::can_add_into(main, upstream)));
@@ -259,7 +171,7 @@ pub fn backward_through<T>(
         let projection =
             grad_low.clone().map(|out| Projection { factor: b.clone(), scale: adapter.scale, out });
         let reduction = saved.low.clone().zip(grad_b.clone()).map(|(thin, sums)| Reduction { thin, sums });
-        products.thin_in_parts(upstream, &adapter.parts, projection, reduction)?;
+        products.thin(upstream, &adapter.parts, projection, reduction)?;
         second = grad_low.map(|grad_low| [grad_low, a.clone()]);
     }
     let grad_x =
@@ -274,7 +186,7 @@ pub fn backward_through<T>(
         check.shape("x", x, x_shape).and(check.dtype("x", x, *dtype))?;
         let x = &as_matrix(ctx, x, 1)?;
         if let Some((sums, [grad_low, _])) = grad_a.as_ref().zip(second) {
-            products.thin(x, None, Some(Reduction { thin: grad_low, sums: flip(sums)? }))?;
+            products.thin(x, &x.shape()[1..], None, Some(Reduction { thin: grad_low, sums: flip(sums)? }))?;
         }
         grad_weight = match (needs[1], main_grads[0]) {
             (false, _) => None,

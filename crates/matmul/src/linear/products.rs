@@ -58,68 +58,49 @@ impl Products<'_> {
             Backend::Ascend(_) => (false, None),
         };
         // A gate alone does not make up for leaving the vendor's product.
-        if !can_fuse
-            || left.numel() == 0
-            || right.numel() == 0
-            || second.is_none() && (gate.is_none() || self.groups.is_none())
-        {
-            return self.sum_in_turn([left, right], second, bias).map(|out| (out, None));
+        let gains = second.is_some() || gate.is_some() && self.groups.is_some();
+        let is_empty = left.numel() == 0 || right.numel() == 0;
+        if can_fuse && gains && !is_empty {
+            let gate = gate
+                .map(|gate| Ok((gate, ctx.empty(&[shape[0], shape[1] / 2], left.dtype())?)))
+                .transpose()?;
+            let pass = Pass::new(ctx, left, right, self.groups)?.plus(ctx, second, bias, gate.clone())?;
+            return Ok((pass.run(ctx)?, gate.map(|(_, gated)| gated)));
         }
-        let gate =
-            gate.map(|gate| Ok((gate, ctx.empty(&[shape[0], shape[1] / 2], left.dtype())?))).transpose()?;
-        let pass = Pass::new(ctx, left, right, self.groups)?.plus(ctx, second, bias, gate.clone())?;
-        Ok((pass.run(ctx)?, gate.map(|(_, gated)| gated)))
+        // Even if empty, since the product checks the groups.
+        if self.groups.is_some() {
+            let out = self.plain(left, right)?;
+            let second = second.map(|[left, right]| add(ctx, &out, &self.plain(left, right)?));
+            return Ok((second.transpose()?.unwrap_or(out), None));
+        }
+        let out = ctx.empty(&shape, left.dtype())?;
+        match bias {
+            None if is_empty => fill(ctx, &out, 0.0)?,
+            Some(bias) if is_empty => copy(ctx, &out, bias)?,
+            _ => self.sum_in_turn([left, right], second, bias, &out)?,
+        }
+        Ok((out, None))
     }
 
     fn sum_in_turn(
         &self,
-        [left, right]: [&Tensor; 2],
+        first: [&Tensor; 2],
         second: Option<&[Tensor; 2]>,
         bias: Option<&Tensor>,
-    ) -> Result<Tensor> {
-        let (ctx, shape) = (self.ctx, [left.shape()[0], right.shape()[right.rank() - 1]]);
-        if self.groups.is_some() {
-            let out = self.plain(left, right)?;
-            return second.map_or(Ok(out.clone()), |[left, right]| add(ctx, &out, &self.plain(left, right)?));
-        }
-        let (out, mut epilogue) =
-            (ctx.empty(&shape, left.dtype())?, bias.map_or(Epilogue::None, Epilogue::Bias));
-        if left.numel() == 0 || right.numel() == 0 {
-            return bias.map_or_else(|| fill(ctx, &out, 0.0), |bias| copy(ctx, &out, bias)).map(|()| out);
-        }
-        // The small one first, since the large one has the time to read what it adds to.
-        for [left, right] in second.map(<[_; 2]>::each_ref).into_iter().chain([[left, right]]) {
-            self.write(left, right, &out, std::mem::replace(&mut epilogue, Epilogue::Accumulate))?;
-        }
-        Ok(out)
-    }
-
-    /// The products of `wide [rows, width]` with matrices of a few columns, whose cost is that of reading it.
-    pub fn thin(
-        &self,
-        wide: &Tensor,
-        projection: Option<Projection>,
-        reduction: Option<Reduction>,
+        out: &Tensor,
     ) -> Result<()> {
-        if let Backend::Cuda(stream) = self.ctx.backend()
-            && let Some(plan) =
-                cuda::Thin::new(wide, &wide.shape()[1..], projection.as_ref(), reduction.as_ref())
-        {
-            return plan.run(self, stream, wide, projection.as_ref(), reduction.as_ref());
+        let mut epilogue = bias.map_or(Epilogue::None, Epilogue::Bias);
+        // The small one first, since the large one has the time to read what it adds to.
+        for [left, right] in second.map(<[_; 2]>::each_ref).into_iter().chain([first]) {
+            self.write(left, right, out, std::mem::replace(&mut epilogue, Epilogue::Accumulate))?;
         }
-        if let Some(Projection { factor, scale: by, out }) = projection {
-            copy(self.ctx, &out, &scale(self.ctx, &self.plain(wide, &factor)?, by)?)?;
-        }
-        match reduction {
-            Some(Reduction { thin, sums }) if sums.is_contiguous() => self.add_outer(wide, &thin, &sums),
-            Some(Reduction { thin, sums }) => self.add_outer(&thin, wide, &flip(&sums)?),
-            None => Ok(()),
-        }
+        Ok(())
     }
 
-    /// [`Products::thin`] for each of `wide`'s `parts` of columns. A part has those rows of the factor and of the sums,
-    /// and columns of its own in the other two matrices.
-    pub fn thin_in_parts(
+    /// The products of `wide [rows, width]` with matrices of a few columns, whose cost is that of reading it. Each of
+    /// its `parts` of columns has those rows of the factor and of the sums, and columns of its own in the other two
+    /// matrices.
+    pub fn thin(
         &self,
         wide: &Tensor,
         parts: &[usize],
@@ -131,6 +112,10 @@ impl Products<'_> {
         {
             return plan.run(self, stream, wide, projection.as_ref(), reduction.as_ref());
         }
+        if parts.len() == 1 {
+            return self.thin_in_turn(wide, projection, reduction);
+        }
+        // The kernel may yet take each part by itself.
         ranges(parts).enumerate().try_for_each(|(part, (start, len))| {
             let rows = |all: &Tensor| all.narrow(all.rank() - 2, start, len);
             let columns = |all: &Tensor| {
@@ -142,8 +127,24 @@ impl Products<'_> {
             let reduction = reduction
                 .as_ref()
                 .map(|it| Ok(Reduction { thin: columns(&it.thin)?, sums: rows(&it.sums)? }));
-            self.thin(&wide.narrow(1, start, len)?, projection.transpose()?, reduction.transpose()?)
+            self.thin(&wide.narrow(1, start, len)?, &[len], projection.transpose()?, reduction.transpose()?)
         })
+    }
+
+    fn thin_in_turn(
+        &self,
+        wide: &Tensor,
+        projection: Option<Projection>,
+        reduction: Option<Reduction>,
+    ) -> Result<()> {
+        if let Some(Projection { factor, scale: by, out }) = projection {
+            copy(self.ctx, &out, &scale(self.ctx, &self.plain(wide, &factor)?, by)?)?;
+        }
+        match reduction {
+            Some(Reduction { thin, sums }) if sums.is_contiguous() => self.add_outer(wide, &thin, &sums),
+            Some(Reduction { thin, sums }) => self.add_outer(&thin, wide, &flip(&sums)?),
+            None => Ok(()),
+        }
     }
 
     /// `leftᵀ · right`, for two matrices with the same rows.
