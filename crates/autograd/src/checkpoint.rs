@@ -5,8 +5,10 @@ use std::sync::Arc;
 use backfuse_tensor::{Context, Error, Result, SavedTensor, Tensor, watch};
 
 use crate::{
-    BackwardOptions, Gradient, SavedState, Var, enable_grad, graph::Backward, mode::is_recording,
-    record::link,
+    BackwardOptions, Gradient, SavedState, Var, enable_grad,
+    graph::Backward,
+    mode::is_recording,
+    record::{checked_edges, link},
 };
 
 const OP: &str = "checkpoint";
@@ -23,7 +25,8 @@ pub fn checkpoint<const I: usize, const O: usize>(
     if !is_recording() {
         return body(inputs);
     }
-    let edges = inputs.iter().map(|input| Ok(input.checked_edge(OP)?.cloned())).collect::<Result<_>>()?;
+    // Even if no input is tracked, since the body may hold a trainable leaf.
+    let edges = checked_edges(OP, &inputs)?;
     let (outputs, used) = watch(|| body(inputs));
     let outputs = outputs?;
     if let Some(changed) = used.iter().find(|used| used.is_written) {

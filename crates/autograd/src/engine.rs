@@ -7,7 +7,8 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     graph::{BackwardSlot, Edge, Gradient, Kind, Node},
-    leaf::{Leaf, Sum},
+    leaf::Leaf,
+    sum::Sum,
 };
 
 /// The options of [`Var::backward_with`](crate::Var::backward_with).

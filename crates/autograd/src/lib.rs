@@ -9,6 +9,7 @@ mod leaf;
 mod mode;
 mod ops;
 mod record;
+mod sum;
 mod var;
 
 pub use adamw::AdamW;

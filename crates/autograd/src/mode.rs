@@ -4,7 +4,7 @@ use std::{cell::Cell, thread::LocalKey};
 
 thread_local! {
     static RECORDING: Cell<bool> = const { Cell::new(true) };
-static RECOMPUTING: Cell<bool> = const { Cell::new(false) };
+    static RECOMPUTING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs `body` without recording: its results are untracked, and nothing is saved for backward.

@@ -108,17 +108,25 @@ pub fn apply_many<S: SavedState, G: Into<Gradient>, const I: usize, const O: usi
     Ok(link(op, &inputs, edges, outputs, Arc::new(Recorded::<_, _, I, O> { saved, backward, needs })))
 }
 
-/// The edges to `inputs`, if the op is to be recorded. Taken before forward, which may overwrite an input.
+/// The edges to `inputs`, if the op is to be recorded.
 #[inline(always)]
 pub(crate) fn edges(op: &'static str, inputs: &[&Var]) -> Result<Option<Inputs>> {
-    if !inputs.iter().any(|input| input.requires_grad()) || !is_recording() {
-        return Ok(None);
-    }
+    if is_recorded(inputs) { checked_edges(op, inputs).map(Some) } else { Ok(None) }
+}
+
+/// To be taken before forward, which may overwrite an input.
+#[inline(always)]
+pub(crate) fn checked_edges(op: &'static str, inputs: &[&Var]) -> Result<Inputs> {
     let mut edges = Inputs::new();
     for input in inputs {
         edges.push(input.checked_edge(op)?.cloned());
     }
-    Ok(Some(edges))
+    Ok(edges)
+}
+
+#[inline(always)]
+fn is_recorded(inputs: &[&Var]) -> bool {
+    inputs.iter().any(|input| input.requires_grad()) && is_recording()
 }
 
 /// Makes an op's node, and its tracked outputs.
@@ -147,7 +155,7 @@ pub fn apply_without_backward<const I: usize>(
     forward: impl FnOnce(&Context, [&Tensor; I]) -> Result<Tensor>,
 ) -> Result<Var> {
     const { assert!(I > 0, "an op has an input") };
-    if is_recording() && inputs.iter().any(|input| input.requires_grad()) {
+    if is_recorded(&inputs) {
         return Err(Error::NoBackward { op });
     }
     run(inputs, forward).map(Var::from)

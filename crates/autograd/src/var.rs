@@ -105,13 +105,13 @@ impl Var {
     /// What has accumulated in a trainable leaf. A later backward leaves the returned tensor alone, unless
     /// it is a main gradient.
     pub fn grad(&self) -> Option<Tensor> {
-        self.leaf("grad").ok()?.grad()
+        self.as_leaf()?.grad()
     }
 
     /// The buffer that [`Var::set_main_grad`] gave this leaf. An op's backward may add into it, and then give
     /// [`Gradient::Zero`](crate::Gradient::Zero).
     pub fn main_grad(&self) -> Option<Tensor> {
-        self.leaf("main_grad").ok().filter(|leaf| leaf.has_main_grad())?.grad()
+        self.as_leaf().filter(|leaf| leaf.has_main_grad())?.grad()
     }
 
     /// Forgets a trainable leaf's gradient, or zeroes its main gradient.
@@ -189,15 +189,16 @@ impl Var {
         }
     }
 
-    pub(crate) fn is_leaf(&self) -> bool {
-        self.edge.as_ref().is_some_and(|edge| matches!(edge.node.kind, Kind::Leaf(_)))
+    pub(crate) fn as_leaf(&self) -> Option<&Leaf> {
+        match &self.edge.as_ref()?.node.kind {
+            Kind::Leaf(leaf) => Some(leaf),
+            Kind::Op(_) => None,
+        }
     }
 
     pub(crate) fn leaf(&self, op: &'static str) -> Result<&Leaf> {
-        match self.edge.as_ref().map(|edge| &edge.node.kind) {
-            Some(Kind::Leaf(leaf)) => Ok(leaf),
-            _ => Err(Error::argument(op, "self", format_args!("{self:?}"), "a trainable leaf")),
-        }
+        self.as_leaf()
+            .ok_or_else(|| Error::argument(op, "self", format_args!("{self:?}"), "a trainable leaf"))
     }
 }
 

@@ -14,10 +14,7 @@ impl Var {
             "add",
             [self, other],
             |ctx, [a, b], _| Ok((add(ctx, a, b)?, ())),
-            move |ctx, _, upstream, needs| {
-                let grad = |input| shapes.unbroadcast(ctx, input, upstream.clone(), upstream.dtype());
-                Ok([needs[0].then(|| grad(0)).transpose()?, needs[1].then(|| grad(1)).transpose()?])
-            },
+            move |ctx, _, upstream, needs| shapes.pass_on(ctx, upstream, needs),
         )
     }
 
@@ -47,11 +44,8 @@ impl Var {
             [self, other],
             |ctx, [a, b], _| Ok((sub(ctx, a, b)?, ())),
             move |ctx, _, upstream, needs| {
-                let grad = |input| shapes.unbroadcast(ctx, input, upstream.clone(), upstream.dtype());
-                Ok([
-                    needs[0].then(|| grad(0)).transpose()?,
-                    needs[1].then(|| scale(ctx, &grad(1)?, -1.0)).transpose()?,
-                ])
+                let [by_a, by_b] = shapes.pass_on(ctx, upstream, needs)?;
+                Ok([by_a, by_b.map(|by_b| scale(ctx, &by_b, -1.0)).transpose()?])
             },
         )
     }
@@ -165,21 +159,6 @@ impl Var {
     pub fn round_to_integers(&self, dtype: DType) -> Result<Tensor> {
         round_to_integers(&Context::current(self.device())?, self.value(), dtype)
     }
-
-    /// Records an op that is linear in its one input, so that its backward needs nothing saved.
-    pub(super) fn linear_map<G: Into<crate::Gradient>>(
-        &self,
-        op: &'static str,
-        forward: impl FnOnce(&Context, &Tensor) -> Result<Tensor>,
-        backward: impl Fn(&Context, &Tensor) -> Result<G> + Send + Sync + 'static,
-    ) -> Result<Var> {
-        apply(
-            op,
-            [self],
-            |ctx, [x], _| Ok((forward(ctx, x)?, ())),
-            move |ctx, _, upstream, _| Ok([Some(backward(ctx, upstream)?)]),
-        )
-    }
 }
 
 /// The shapes of two operands, unless they are equal. Then a graph node has that much less to hold.
@@ -205,6 +184,13 @@ impl Shapes {
             None if terms.dtype() == dtype => Ok(terms),
             None => cast(ctx, &terms, dtype),
         }
+    }
+
+    /// The wanted gradients of a sum's operands.
+    #[inline(always)]
+    fn pass_on(&self, ctx: &Context, upstream: &Tensor, needs: [bool; 2]) -> Result<[Option<Tensor>; 2]> {
+        let grad = |operand| self.unbroadcast(ctx, operand, upstream.clone(), upstream.dtype());
+        Ok([needs[0].then(|| grad(0)).transpose()?, needs[1].then(|| grad(1)).transpose()?])
     }
 
     /// The operand's gradient, given the result's derivative by it. Terms are summed before they are rounded.

@@ -3,10 +3,10 @@ use backfuse_matmul::{
     linear::{self, ForParameters, Layer},
 };
 use backfuse_swiglu::{Input, Options, linear as gated, mlp};
-use backfuse_tensor::{Result, Tensor};
+use backfuse_tensor::{Context, Result, Tensor};
 
-use super::or_zero;
-use crate::{Var, apply};
+use super::{leaves::Leaves, or_zero};
+use crate::{SavedState, Var, apply};
 
 super::saved_state!(linear::Saved);
 super::saved_state!(gated::Saved);
@@ -27,17 +27,13 @@ impl Var {
 
     /// `layer` of `self [.., in]`. Given `groups`, `self` is `[rows, in]` and each group has a layer of its own.
     pub fn linear_with(&self, layer: &Linear, groups: Option<Groups<'_>>) -> Result<Var> {
-        let (absent, leaves) = (self.detach(), Leaves::of(layer));
-        let [weight, bias, a, b] = layer.parameters().map(|parameter| parameter.unwrap_or(&absent));
-        apply(
+        apply_layers(
             "linear",
-            [self, weight, bias, a, b],
-            |ctx, [x, ..], needs| linear::forward(ctx, x, &values(layer)?, groups, needs),
-            move |ctx, saved, upstream, _| {
-                let main_grads = leaves.main_grads();
-                let (x, [weight, bias, a, b]) =
-                    linear::backward(ctx, saved, upstream, main_grads.each_ref().map(Option::as_ref))?;
-                Ok(or_zero([x, weight, bias, a, b]))
+            [self],
+            [layer],
+            |ctx, [layer], needs| linear::forward(ctx, self.value(), layer, groups, needs),
+            |ctx, saved, upstream, [main_grads]| {
+                linear::backward(ctx, saved, upstream, main_grads).map(|(x, layer)| ([x], [layer]))
             },
         )
     }
@@ -57,19 +53,15 @@ pub fn glu_linear_with(
     options: Options,
 ) -> Result<Var> {
     let (&first, second) = input.parts();
-    let (absent, leaves) = (first.detach(), Leaves::of(layer));
-    let [weight, bias, a, b] = layer.parameters().map(|parameter| parameter.unwrap_or(&absent));
-    apply(
+    let second = second.map_or_else(|| first.detach(), |&second| second.clone());
+    let input = input.with([first.value(), second.value()]);
+    apply_layers(
         "glu_linear",
-        [first, second.unwrap_or(&&absent), weight, bias, a, b],
-        |ctx, [first, second, ..], needs| {
-            gated::forward_with(ctx, input.with([first, second]), &values(layer)?, groups, options, needs)
-        },
-        move |ctx, saved, upstream, _| {
-            let main_grads = leaves.main_grads();
-            let ([first, second], [weight, bias, a, b]) =
-                gated::backward_with(ctx, saved, upstream, main_grads.each_ref().map(Option::as_ref))?;
-            Ok(or_zero([first, second, weight, bias, a, b]))
+        [first, &second],
+        [layer],
+        |ctx, [layer], needs| gated::forward_with(ctx, input, layer, groups, options, needs),
+        |ctx, saved, upstream, [main_grads]| {
+            gated::backward_with(ctx, saved, upstream, main_grads).map(|(input, layer)| (input, [layer]))
         },
     )
 }
@@ -77,37 +69,47 @@ pub fn glu_linear_with(
 /// A whole SwiGLU layer: [`glu_linear_with`] of `down`, after a `gate_up` layer whose outputs are the gate and then
 /// `up`. On Hopper, that layer's product applies the activation itself.
 pub fn swiglu_mlp(x: &Var, [gate_up, down]: [&Linear; 2], groups: Option<Groups<'_>>) -> Result<Var> {
-    let (absent, leaves) = (x.detach(), [gate_up, down].map(Leaves::of));
-    let parameters = [gate_up.parameters(), down.parameters()];
-    apply::<_, _, 9>(
+    apply_layers(
         "swiglu_mlp",
-        std::array::from_fn(
-            |at| if at == 0 { x } else { parameters.as_flattened()[at - 1].unwrap_or(&absent) },
-        ),
-        |ctx, [x, ..], needs| mlp::forward(ctx, x, [&values(gate_up)?, &values(down)?], groups, needs),
-        move |ctx, saved, upstream, _| {
-            let main_grads = leaves.each_ref().map(Leaves::main_grads);
-            let main_grads = main_grads.each_ref().map(|layer| layer.each_ref().map(Option::as_ref));
-            let (x, parameters) = mlp::backward(ctx, saved, upstream, main_grads)?;
-            let mut grads = [x].into_iter().chain(parameters.into_iter().flatten());
-            Ok(or_zero(std::array::from_fn(|_| grads.next().flatten())))
+        [x],
+        [gate_up, down],
+        |ctx, layers, needs| mlp::forward(ctx, x.value(), layers, groups, needs),
+        |ctx, saved, upstream, main_grads| {
+            mlp::backward(ctx, saved, upstream, main_grads).map(|(x, layers)| ([x], layers))
         },
     )
 }
 
-fn values(layer: &Linear) -> Result<Layer<Tensor>> {
-    layer.try_map(|parameter| Ok(parameter.value().clone()))
-}
+/// Of an op's own inputs, and of each layer's parameters.
+type Gradients<const X: usize, const L: usize> = ([Option<Tensor>; X], [ForParameters<Tensor>; L]);
 
-/// Those of a layer's parameters that may have a main gradient by the time of backward.
-struct Leaves(ForParameters<Var>);
-
-impl Leaves {
-    fn of(layer: &Linear) -> Leaves {
-        Leaves(layer.parameters().map(|parameter| parameter.filter(|parameter| parameter.is_leaf()).cloned()))
-    }
-
-    fn main_grads(&self) -> ForParameters<Tensor> {
-        self.0.each_ref().map(|leaf| leaf.as_ref()?.main_grad())
-    }
+/// [`apply`] for an op whose `I` inputs are its `own`, and then the parameters of its `layers`. `backward` is given
+/// their main gradients.
+fn apply_layers<S: SavedState, const X: usize, const L: usize, const I: usize>(
+    op: &'static str,
+    own: [&Var; X],
+    layers: [&Linear; L],
+    forward: impl FnOnce(&Context, [&Layer<Tensor>; L], [bool; I]) -> Result<(Tensor, S)>,
+    backward: impl Fn(&Context, &S, &Tensor, [ForParameters<&Tensor>; L]) -> Result<Gradients<X, L>>
+    + Send
+    + Sync
+    + 'static,
+) -> Result<Var> {
+    const { assert!(I == X + 4 * L, "a layer has four parameters") };
+    let (absent, parameters) = (own[0].detach(), layers.map(Layer::parameters));
+    let leaves = parameters.map(Leaves::of);
+    let mut inputs = own.map(Some).into_iter().chain(parameters.into_iter().flatten());
+    let values = layers.map(|layer| layer.map(|parameter| parameter.value().clone()));
+    apply(
+        op,
+        std::array::from_fn(|_| inputs.next().flatten().unwrap_or(&absent)),
+        |ctx, _, needs| forward(ctx, values.each_ref(), needs),
+        move |ctx, saved, upstream, _| {
+            let main_grads = leaves.each_ref().map(Leaves::main_grads);
+            let main_grads = main_grads.each_ref().map(|layer| layer.each_ref().map(Option::as_ref));
+            let (own, parameters) = backward(ctx, saved, upstream, main_grads)?;
+            let mut grads = own.into_iter().chain(parameters.into_iter().flatten());
+            Ok(or_zero(std::array::from_fn(|_| grads.next().flatten())))
+        },
+    )
 }

@@ -4,6 +4,7 @@ mod concat;
 mod elementwise;
 mod embed;
 mod l1;
+mod leaves;
 mod linear;
 mod matmul;
 mod moe;
@@ -29,9 +30,31 @@ pub use xent::{
     linear_log_probs,
 };
 
-use backfuse_tensor::Tensor;
+use backfuse_tensor::{Context, Result, Tensor};
 
-use crate::Gradient;
+use crate::{Gradient, Var, apply};
+
+impl Var {
+    /// Records an op that is linear in its one input, so that its backward needs nothing saved.
+    fn linear_map<G: Into<Gradient>>(
+        &self,
+        op: &'static str,
+        forward: impl FnOnce(&Context, &Tensor) -> Result<Tensor>,
+        backward: impl Fn(&Context, &Tensor) -> Result<G> + Send + Sync + 'static,
+    ) -> Result<Var> {
+        apply(
+            op,
+            [self],
+            |ctx, [x], _| Ok((forward(ctx, x)?, ())),
+            move |ctx, _, upstream, _| Ok([Some(backward(ctx, upstream)?)]),
+        )
+    }
+}
+
+/// For an op crate whose backward takes a second output's gradient, whether or not the call had that output.
+fn first_two<const O: usize>(upstream: [Option<&Tensor>; O]) -> [Option<&Tensor>; 2] {
+    [upstream[0], upstream.get(1).copied().flatten()]
+}
 
 /// For an op crate whose `None` stands for a gradient of zero.
 fn or_zero<const N: usize>(grads: [Option<Tensor>; N]) -> [Option<Gradient>; N] {

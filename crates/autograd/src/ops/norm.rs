@@ -1,6 +1,7 @@
 use backfuse_norm::{Member, Options, Saved, backward, forward};
 use backfuse_tensor::{Result, Tensor};
 
+use super::{first_two, or_zero};
 use crate::{Var, apply_many, mode::recomputes_cheap};
 
 super::saved_state!(Saved);
@@ -57,8 +58,6 @@ fn normalise<const O: usize>(
                 saved,
             ))
         },
-        |ctx, saved, upstream: [_; O], _| {
-            backward(ctx, saved, [upstream[0], upstream.get(1).copied().flatten()]).map(super::or_zero)
-        },
+        |ctx, saved, upstream: [_; O], _| backward(ctx, saved, first_two(upstream)).map(or_zero),
     )
 }

@@ -4,6 +4,7 @@ use backfuse_xent::{
     linear::{self, Chunking, Inputs, LogProbOptions},
 };
 
+use super::{first_two, leaves::Leaves, or_zero};
 use crate::{Var, apply, apply_many};
 
 super::saved_state!(Saved);
@@ -105,7 +106,7 @@ impl Head<'_> {
         target: &Tensor,
         forward: impl FnOnce(&Context, Inputs<'_>, [bool; 3]) -> Result<([Tensor; O], linear::Saved)>,
     ) -> Result<[Var; O]> {
-        let (weight, no_bias) = (self.weight.clone(), self.weight.detach());
+        let (leaves, no_bias) = (Leaves::of([Some(self.weight)]), self.weight.detach());
         apply_many(
             op,
             [hidden, self.weight, self.bias.unwrap_or(&no_bias)],
@@ -113,8 +114,8 @@ impl Head<'_> {
                 forward(ctx, Inputs { hidden, weight, bias: self.bias.and(Some(bias)), target }, needs)
             },
             move |ctx, saved, upstream, _| {
-                let upstream = [upstream[0], upstream.get(1).copied().flatten()];
-                linear::backward(ctx, saved, upstream, weight.main_grad().as_ref()).map(super::or_zero)
+                let [main_grad] = leaves.main_grads();
+                linear::backward(ctx, saved, first_two(upstream), main_grad.as_ref()).map(or_zero)
             },
         )
     }
