@@ -1,6 +1,6 @@
 //! The flags that say how a data file is read.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use backfuse_finetune::{
@@ -49,26 +49,33 @@ pub struct Format {
 }
 
 impl Format {
-    /// The file, or else the built-in sample, in rows of at most `window` tokens.
-    pub fn read(&self, source: &Source, path: Option<&Path>, window: usize) -> Result<Corpus> {
-        let (fields, is_records) = (self.fields(), self.has_examples(path));
-        ensure!(is_records || !self.chat.chat, "--chat needs JSON Lines for --data, not plain text");
-        let Some(path) = path else {
-            ensure!(!is_records, "a field is named, but no --data");
-            return Corpus::tokenize(source, SAMPLE.trim_end(), window);
-        };
-        let reading = || format!("reading {}", path.display());
-        if !is_records {
-            return Corpus::from_text(&Tokenizer::load(source)?, path, window).with_context(reading);
+    /// Reads each file, or else the built-in sample, in rows of at most `window` tokens. The tokenizer is loaded once,
+    /// and only after the flags have been checked.
+    pub fn reader(&self, source: &Source, window: usize) -> impl FnMut(Option<&Path>) -> Result<Corpus> {
+        let mut loaded = None;
+        move |path| {
+            let (fields, is_records) = (self.fields(), self.has_examples(path));
+            ensure!(is_records || !self.chat.chat, "--chat needs JSON Lines for --data, not plain text");
+            ensure!(!is_records || path.is_some(), "a field is named, but no --data");
+            let tokenizer = match &mut loaded {
+                Some(tokenizer) => tokenizer,
+                empty => empty.insert(Arc::new(Tokenizer::load(source)?)),
+            };
+            let Some(path) = path else { return Corpus::tokenize(tokenizer, SAMPLE.trim_end(), window) };
+            let reading = || format!("reading {}", path.display());
+            if !is_records {
+                return Corpus::from_text(tokenizer, path, window).with_context(reading);
+            }
+            let encoder = Encoder::around(Arc::clone(tokenizer), source, self.chat.style())?;
+            let (corpus, too_long) =
+                Corpus::from_records(&encoder, path, fields.as_ref(), window, self.overlong)
+                    .with_context(reading)?;
+            if too_long > 0 {
+                let fate = if self.overlong == Overlong::Drop { "left out" } else { "split" };
+                eprintln!("Examples longer than {window} tokens, which are {fate}: {too_long}");
+            }
+            Ok(corpus)
         }
-        let encoder = Encoder::load(source, self.chat.style())?;
-        let (corpus, too_long) = Corpus::from_records(&encoder, path, fields.as_ref(), window, self.overlong)
-            .with_context(reading)?;
-        if too_long > 0 {
-            let fate = if self.overlong == Overlong::Drop { "left out" } else { "split" };
-            eprintln!("Examples longer than {window} tokens, which are {fate}: {too_long}");
-        }
-        Ok(corpus)
     }
 
     /// Whether the file is read as JSON Lines.

@@ -25,7 +25,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     let setup = options.model.setup()?;
     let corpus =
-        options.format.read(&setup.source, Some(&options.data), setup.window(options.seq_len, 1024)?)?;
+        options.format.reader(&setup.source, setup.window(options.seq_len, 1024)?)(Some(&options.data))?;
     let model = options.model.load(&setup)?;
     let bar = progress_bar(corpus.rows());
     let (loss, tokens) = evaluate(&model, &corpus, |windows| bar.inc(windows as u64))?;

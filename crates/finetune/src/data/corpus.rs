@@ -92,12 +92,6 @@ impl Corpus {
         std::iter::repeat_with(pass).flatten()
     }
 
-    /// Batches of `size` rows, or of all if there are fewer, in [`Corpus::order`].
-    pub fn batches(&self, size: usize, seed: Option<u64>) -> impl Iterator<Item = Batch> {
-        let mut rows = self.order(seed);
-        std::iter::repeat_with(move || self.batch(rows.by_ref().take(size.min(self.rows()))))
-    }
-
     /// A hash of all that the batches hold, which is the same in every build.
     pub fn fingerprint(&self) -> u64 {
         let (mut hash, mut bytes) = (Xxh3::new(), Vec::new());

@@ -1,5 +1,7 @@
 //! From prompts, answers and conversations to token ids, alike for training and for generating.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use minijinja::{Value, context, value::ValueKind};
 use serde_json::Value as Json;
@@ -26,7 +28,7 @@ pub(super) type Example = Vec<i32>;
 /// A model's tokenizer with its chat template and its end tokens.
 pub struct Encoder {
     /// The model's tokenizer.
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Arc<Tokenizer>,
     style: Style,
     /// A missing or broken template matters only to those who use it.
     template: Result<ChatTemplate>,
@@ -38,7 +40,11 @@ pub struct Encoder {
 impl Encoder {
     /// Reads the model's tokenizer and what its configuration files say about it.
     pub fn load(source: &Source, style: Style) -> Result<Encoder> {
-        let tokenizer = Tokenizer::load(source)?;
+        Encoder::around(Tokenizer::load(source)?.into(), source, style)
+    }
+
+    /// As [`Encoder::load`], with a tokenizer that has been read.
+    pub fn around(tokenizer: Arc<Tokenizer>, source: &Source, style: Style) -> Result<Encoder> {
         let optional = |file| source.find(file)?.map_or(Ok(Json::Null), |_| source.json::<Json>(file));
         let settings = optional("tokenizer_config.json")?;
         let mut ends_of_text =

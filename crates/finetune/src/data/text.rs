@@ -9,7 +9,6 @@ use super::{
     files::{Blocks, skip_blank_lines},
     map_in_parallel,
 };
-use crate::Source;
 
 /// The bytes on each side of a cut that are taken to decide how the tokenizer reads it.
 const CONTEXT: usize = 256;
@@ -19,8 +18,7 @@ const CUTS_TRIED: usize = 16;
 
 impl Corpus {
     /// Tokenizes `text` as transformers would, with the special tokens that the model's tokenizer adds.
-    pub fn tokenize(source: &Source, text: &str, window: usize) -> Result<Corpus> {
-        let tokenizer = Tokenizer::load(source)?;
+    pub fn tokenize(tokenizer: &Tokenizer, text: &str, window: usize) -> Result<Corpus> {
         let [before, after] = tokenizer.frame();
         Corpus::new([before, tokenizer.encode(text)?, after].concat(), window)
     }

@@ -7,7 +7,7 @@ use backfuse::{
 };
 
 use super::{
-    Config, Inputs, Lora, Weights,
+    Config, Inputs, Loader, Lora, Weights,
     block::{BlockWeights, Past},
     inputs::Places,
     layers::{EMBEDDING, HEAD},
@@ -50,11 +50,16 @@ pub struct Cache {
 impl Model {
     /// The mean cross entropy of the batch's targets, in f32.
     pub fn loss(&self, batch: &Batch) -> Result<Var> {
-        self.loss_of(&Inputs::new(batch, &self.tables(0..batch.longest())?)?, None, Recompute::None)
+        self.loss_of(&Loader::default().load(self, batch)?, None, Recompute::None)
     }
 
     /// The sum of the targets' cross entropies over `divisor`, which by default is their number.
-    pub fn loss_of(&self, inputs: &Inputs, divisor: Option<Scalar>, recompute: Recompute) -> Result<Var> {
+    pub(crate) fn loss_of(
+        &self,
+        inputs: &Inputs,
+        divisor: Option<Scalar>,
+        recompute: Recompute,
+    ) -> Result<Var> {
         let hidden = self.hidden(&inputs.ids, |block, _, [x, residual]| match recompute {
             Recompute::None => block.forward([x, residual], &inputs.places, None),
             Recompute::Cheap => recompute_cheap(|| block.forward([x, residual], &inputs.places, None)),
@@ -101,7 +106,7 @@ impl Model {
     }
 
     /// RoPE's tables for these positions.
-    pub fn tables(&self, positions: std::ops::Range<usize>) -> Result<RopeTables> {
+    pub(super) fn tables(&self, positions: std::ops::Range<usize>) -> Result<RopeTables> {
         Ok(RopeTables::at(positions.clone(), &[positions.len()], &self.config.rope, self.head()?.device())?)
     }
 

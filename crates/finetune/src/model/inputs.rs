@@ -3,6 +3,7 @@
 use anyhow::Result;
 use backfuse::{RopeTables, Sequences, Tensor, Var, embedding};
 
+use super::Model;
 use crate::data::Batch;
 
 /// The head's rows come in multiples of this, so that few sizes of buffers and products ever occur.
@@ -26,10 +27,24 @@ pub struct Places {
     pub sequences: Option<Sequences>,
 }
 
+/// Brings one model's batches to its device. It keeps RoPE's tables from one to the next, since the host builds them.
+#[derive(Default)]
+pub struct Loader {
+    tables: Option<RopeTables>,
+}
+
+impl Loader {
+    pub fn load(&mut self, model: &Model, batch: &Batch) -> Result<Inputs> {
+        let longest = batch.lengths.iter().flatten().copied().fold(batch.shape[1], usize::max);
+        let kept = self.tables.take().filter(|tables| tables.cos.shape()[0] == longest);
+        Inputs::new(batch, self.tables.insert(kept.map_or_else(|| model.tables(0..longest), Ok)?))
+    }
+}
+
 impl Inputs {
-    /// `tables` are those of the positions from 0 to [`Batch::longest`]. Of a batch that is not packed, only the
-    /// shape matters beside the ids and targets.
-    pub fn new(batch: &Batch, tables: &RopeTables) -> Result<Inputs> {
+    /// `tables` cover the longest sequence. Of a batch that is not packed, only the shape matters beside the ids and
+    /// targets.
+    fn new(batch: &Batch, tables: &RopeTables) -> Result<Inputs> {
         let upload = |values: &[i32], shape: &[usize]| Tensor::from_slice(values, shape, tables.cos.device());
         let (mut shape, mut most_kept) = (batch.shape, None);
         let mut places = Places { tables: tables.clone(), sequences: None };
@@ -55,12 +70,5 @@ impl Inputs {
             places,
             most_kept,
         })
-    }
-}
-
-impl Batch {
-    /// The most tokens that a sequence of this batch may have.
-    pub fn longest(&self) -> usize {
-        self.lengths.iter().flatten().copied().fold(self.shape[1], usize::max)
     }
 }

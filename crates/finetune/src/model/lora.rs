@@ -22,9 +22,10 @@ pub struct Lora {
 
 /// An adapter's output is scaled by its alpha over its rank.
 #[derive(Clone, Copy, PartialEq)]
-#[expect(missing_docs, reason = "they are LoRA's own terms")]
 pub struct Size {
+    /// The rows of each A.
     pub rank: usize,
+    /// peft's `lora_alpha`.
     pub alpha: f64,
 }
 

@@ -14,6 +14,6 @@ mod weights;
 
 pub use config::{Block, Config, Experts};
 pub use decoder::{Cache, Model, Recompute};
-pub use inputs::Inputs;
+pub(crate) use inputs::{Inputs, Loader};
 pub use lora::{Lora, Size};
 pub use weights::Weights;

@@ -13,14 +13,20 @@ pub(super) const FILE: &str = "log.jsonl";
 
 /// One step's line.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "docs/program.md explains them")]
 pub struct Entry {
+    /// Counts from 1.
     pub step: usize,
+    /// From before the step's update.
     pub loss: f64,
+    /// Before clipping.
     pub grad_norm: f64,
+    /// The step's learning rate.
     pub lr: f64,
+    /// All that the model read, on all ranks.
     pub tokens_per_s: f64,
+    /// The most that tensors have held on the first rank's device.
     pub peak_bytes: usize,
+    /// On the held-out data, after the step's update.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_loss: Option<f64>,
 }

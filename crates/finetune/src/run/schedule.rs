@@ -41,9 +41,10 @@ impl Schedule {
 
 /// The distance between checkpoints.
 #[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "the names say it")]
 pub enum Interval {
+    /// After each multiple of this many steps.
     Steps(NonZeroUsize),
+    /// After the first step that ends this long after the last checkpoint.
     Time(Duration),
 }
 

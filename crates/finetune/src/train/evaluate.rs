@@ -4,7 +4,10 @@ use anyhow::Result;
 use backfuse::{Context, Tensor, no_grad};
 
 use super::Trainer;
-use crate::{data::Corpus, model::Model};
+use crate::{
+    data::Corpus,
+    model::{Loader, Model, Recompute},
+};
 
 /// The tokens that one forward pass of an evaluation takes, unless a single row is longer.
 const EVALUATED_AT_ONCE: usize = 2048;
@@ -34,10 +37,11 @@ fn total_loss(
     mut progress: impl FnMut(usize),
 ) -> Result<(f64, usize)> {
     let per_batch = (EVALUATED_AT_ONCE / corpus.batch(0..0).shape[1]).max(1);
-    let (mut total, mut tokens) = (0.0, 0);
+    let (mut total, mut tokens, mut loader) = (0.0, 0, Loader::default());
     for first in (0..corpus.rows()).step_by(per_batch).skip(rank).step_by(ranks) {
         let batch = corpus.batch(first..corpus.rows().min(first + per_batch));
-        total += f64::from(no_grad(|| model.loss(&batch))?.item()?) * batch.tokens() as f64;
+        let loss = no_grad(|| model.loss_of(&loader.load(model, &batch)?, None, Recompute::None))?;
+        total += f64::from(loss.item()?) * batch.tokens() as f64;
         tokens += batch.tokens();
         progress(batch.shape[0]);
     }

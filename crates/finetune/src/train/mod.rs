@@ -5,8 +5,9 @@ mod pass;
 mod report;
 
 pub use evaluate::evaluate;
-pub use pass::{Pass, Recompute};
 pub use report::{Pending, Requests, StepReport};
+
+pub use crate::model::Recompute;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -17,7 +18,7 @@ use backfuse::{
     shard::Collectives,
 };
 
-use self::report::Tally;
+use self::{pass::Pass, report::Tally};
 use crate::{data::Batch, model::Model};
 
 /// Small f16 gradients would underflow unless the loss were scaled up. An overflow halves this.

@@ -1,12 +1,11 @@
 //! Forward and backward of one micro-batch.
 
 use anyhow::Result;
-use backfuse::{BackwardOptions, Context, DType, Replay, RopeTables, Tensor, ops::elementwise::copy};
+use backfuse::{BackwardOptions, Context, DType, Replay, Tensor, ops::elementwise::copy};
 
-pub use crate::model::Recompute;
 use crate::{
     data::Batch,
-    model::{Inputs, Model},
+    model::{Inputs, Loader, Model, Recompute},
 };
 
 /// What all the micro-batches of a step share. The tensors are single f32 on the device, which keep their addresses
@@ -18,7 +17,7 @@ pub struct Pass {
     pub loss_scale: Tensor,
     loss: Tensor,
     recompute: Recompute,
-    tables: Option<RopeTables>,
+    loader: Loader,
     /// For batches of one shape. Packed ones each need other launches for attention.
     replay: Option<(Inputs, Replay)>,
 }
@@ -32,7 +31,7 @@ impl Pass {
             loss_scale: number()?,
             loss: number()?,
             recompute,
-            tables: None,
+            loader: Loader::default(),
             replay: None,
         })
     }
@@ -40,10 +39,7 @@ impl Pass {
     /// Queues the addition of the batch's gradients to the main ones. Returns its part of the step's mean loss,
     /// which the next run overwrites.
     pub fn run(&mut self, model: &Model, batch: &Batch) -> Result<Tensor> {
-        let (device, longest) = (self.loss.device(), batch.longest());
-        let tables = self.tables.take().filter(|tables| tables.cos.shape()[0] == longest);
-        let inputs =
-            Inputs::new(batch, self.tables.insert(tables.map_or_else(|| model.tables(0..longest), Ok)?))?;
+        let (device, inputs) = (self.loss.device(), self.loader.load(model, batch)?);
         let differentiate = |inputs: &Inputs| {
             let loss = model.loss_of(inputs, Some(self.divisor.clone().into()), self.recompute)?;
             loss.backward_with(&self.loss_scale, BackwardOptions::default())?;

@@ -232,8 +232,9 @@ fn a_long_text_has_the_ids_that_it_has_as_a_whole_for_smollm_and_across_words() 
     ];
     for source in [Source::new(SMOLLM).unwrap(), merging] {
         let file = saved(format!("\u{feff}{} {}", texts.join("."), " \n".repeat(70_000)));
-        let whole = Corpus::tokenize(&source, &read_text(file.path()).unwrap(), 512).unwrap();
-        let streamed = Corpus::from_text(&Tokenizer::load(&source).unwrap(), file.path(), 512).unwrap();
+        let tokenizer = Tokenizer::load(&source).unwrap();
+        let whole = Corpus::tokenize(&tokenizer, &read_text(file.path()).unwrap(), 512).unwrap();
+        let streamed = Corpus::from_text(&tokenizer, file.path(), 512).unwrap();
         assert_eq!(streamed.fingerprint(), whole.fingerprint(), "{source}");
     }
 }
@@ -252,7 +253,7 @@ fn how_a_file_was_saved_does_not_matter() {
             clean.trim_end().into(),
         ])
     };
-    let clean = Corpus::tokenize(&source, text.trim_end(), 500).unwrap().fingerprint();
+    let clean = Corpus::tokenize(&encoder.tokenizer, text.trim_end(), 500).unwrap().fingerprint();
     for way in ways(&text) {
         assert_eq!(
             Corpus::from_text(&encoder.tokenizer, saved(way).path(), 500).unwrap().fingerprint(),

@@ -3,7 +3,7 @@
 use backfuse::DType;
 use backfuse_finetune::{
     Source,
-    data::Corpus,
+    data::{Corpus, Tokenizer},
     model::{Config, Model},
     train::Trainer,
 };
@@ -16,7 +16,7 @@ const SENTENCE: &str = "The capital of France is Paris, and the capital of Japan
 #[test]
 fn loss_and_gradient_norm_match_transformers() {
     let source = Source::new(MODEL).unwrap();
-    let batch = Corpus::tokenize(&source, SENTENCE, 128).unwrap().batch(0..1);
+    let batch = Corpus::tokenize(&Tokenizer::load(&source).unwrap(), SENTENCE, 128).unwrap().batch(0..1);
     assert_eq!(batch.tokens(), 14);
     for device in backfuse_tests::devices().unwrap() {
         let config = Config::parse(&source.json("config.json").unwrap()).unwrap();

@@ -14,7 +14,8 @@ use crate::{assert_close, tiny};
 fn losses(dtype: DType, device: Device) -> impl Iterator<Item = f32> {
     let corpus = Corpus::new(SAMPLE.bytes().map(i32::from).collect(), 96).unwrap();
     let mut trainer = Trainer::new(tiny::model(dtype, device), Default::default()).unwrap();
-    let batches: Vec<_> = corpus.batches(8, Some(0)).take(200).collect();
+    let mut rows = corpus.order(Some(0));
+    let batches: Vec<_> = (0..200).map(|_| corpus.batch(rows.by_ref().take(8))).collect();
     batches.into_iter().map(move |batch| trainer.step(&[batch], 1e-3).unwrap().wait().unwrap().loss)
 }
 
@@ -46,7 +47,7 @@ fn all_weights_train_alike_on_every_device_and_in_every_dtype() {
 #[test]
 fn each_token_is_predicted_once_in_a_pass() {
     let corpus = Corpus::new((0..11).collect(), 4).unwrap();
-    let batch = corpus.batches(3, Some(5)).next().unwrap();
+    let batch = corpus.batch(corpus.order(Some(5)).take(3));
     let mut pairs: Vec<_> = batch
         .inputs
         .iter()

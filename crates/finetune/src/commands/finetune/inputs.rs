@@ -71,7 +71,7 @@ fn plan(options: &Options, setup: &Setup, ranks: usize, record: &mut Record) -> 
     // An example must fit whole, whereas a text can be cut anywhere.
     let usual_window = if options.format.has_examples(options.data.as_deref()) { 1024 } else { 128 };
     let window = record.settle("seq-len", setup.window(options.seq_len, usual_window)?);
-    let read = |path| options.format.read(&setup.source, path, window);
+    let mut read = options.format.reader(&setup.source, window);
     let corpus = read(options.data.as_deref())?;
     record.note_content("data", corpus.fingerprint());
     let (corpus, held_out) = match (options.hold_out, &options.eval_data) {
