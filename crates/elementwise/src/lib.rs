@@ -11,11 +11,17 @@ mod sum;
 
 pub use arrange::{aligned_rows, as_matrix, concat, contiguous, merge_rows, realize, reshape};
 pub use l1::{SavedL1, l1_loss, l1_loss_backward};
-pub use map::{accumulate, cast, copy, discard_if_faulted, fill, full, functions::*, mul_assign};
-pub use random::{mix_seed, randn};
+pub use map::{accumulate, cast, copy, fill, full, functions::*, mul_assign};
+pub use random::randn;
 pub use round::round_to_integers;
-pub use sort::{Key, sort_ids};
 pub use sum::{Reduction, mean, sum, sum_of_squares, sum_to};
+// For the other op crates and the engine.
+#[doc(hidden)]
+pub use {
+    map::discard_if_faulted,
+    random::mix_seed,
+    sort::{Key, sort_ids},
+};
 
 use backfuse_cuda::{Program, Specs};
 use backfuse_tensor::DType;

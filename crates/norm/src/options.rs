@@ -60,12 +60,14 @@ impl Kind {
 
 /// The options as kernels and the reference apply them.
 #[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "as in `Options`")]
 pub struct Formula {
+    /// Which norm.
     pub kind: Kind,
+    /// Rounded as `casting` says.
     pub eps: f32,
     /// An absent weight counts as 0, so this is then 1.
     pub offset: f32,
+    /// Where it rounds.
     pub casting: Casting,
     /// Of the input and the output.
     pub dtype: DType,

@@ -3,17 +3,10 @@
 use backfuse_aclnn::{Array, Queue};
 use backfuse_tensor::{DType, Result, Scalar, Tensor};
 
-use crate::{Options, State, clip::EPS};
+use crate::{Pass, clip::EPS};
 
-pub fn adamw(
-    queue: Queue<'_>,
-    weights: &Tensor,
-    grad: &Tensor,
-    state: &State,
-    step: &Scalar,
-    options: &Options,
-    zero_grad: bool,
-) -> Result<()> {
+pub(crate) fn adamw(queue: Queue<'_>, pass: Pass<'_>) -> Result<()> {
+    let Pass { weights, grad, state, step, options, zero_grad } = pass;
     let (lr, grad_scale, step) =
         (queue.scalar(&options.lr), queue.scalar(&options.grad_scale), queue.scalar(step));
     // `1 - beta^step` by way of tanh, which keeps its digits while the power is near 1.

@@ -5,16 +5,11 @@ use backfuse_cpu::{
 };
 use backfuse_tensor::{Result, Tensor};
 
-use crate::{Options, State};
+use crate::Pass;
 
-pub fn adamw(
-    weights: &Tensor,
-    grad: &Tensor,
-    state: &State,
-    step: f32,
-    options: &Options,
-    zero_grad: bool,
-) -> Result<()> {
+pub(crate) fn adamw(pass: Pass<'_>) -> Result<()> {
+    let Pass { weights, grad, state, step, options, zero_grad } = pass;
+    let step = step.get()?;
     if !options.grad_scale.get()?.is_finite() {
         return if zero_grad { grad.write().map(|mut grad| grad.bytes().fill(0)) } else { Ok(()) };
     }

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use backfuse_cuda::{Grid, Program, Source, Specs, Stream};
 use backfuse_tensor::{DType, Result, Scalar, Tensor};
 
-use crate::{Options, State, clip::EPS};
+use crate::{Pass, clip::EPS};
 
 static SOURCE: Source = Source(&[("adamw.cu", include_str!("adamw.cu"))]);
 
@@ -19,15 +19,8 @@ pub fn programs(_: Specs, dtype: DType) -> Vec<Program> {
     vec![program(dtype, dtype), program(dtype, DType::F32)]
 }
 
-pub fn adamw(
-    stream: &Arc<Stream>,
-    weights: &Tensor,
-    grad: &Tensor,
-    state: &State,
-    step: &Scalar,
-    options: &Options,
-    zero_grad: bool,
-) -> Result<()> {
+pub(crate) fn adamw(stream: &Arc<Stream>, pass: Pass<'_>) -> Result<()> {
+    let Pass { weights, grad, state, step, options, zero_grad } = pass;
     let grad_address = if zero_grad { grad.address_mut(stream) } else { grad.address(stream) }?;
     let master = state.master.as_ref().map_or(Ok(0), |master| master.address_mut(stream))?;
     let (mean, square) = (state.mean.address_mut(stream)?, state.mean_square.address_mut(stream)?);

@@ -108,6 +108,16 @@ pub fn adamw_and_zero_grad(
     update(ctx, [parameter, grad], state, step, options, true)
 }
 
+/// One launch, over dense and aligned tensors of one length.
+struct Pass<'a> {
+    weights: &'a Tensor,
+    grad: &'a Tensor,
+    state: &'a State,
+    step: &'a Scalar,
+    options: &'a Options,
+    zero_grad: bool,
+}
+
 fn update(
     ctx: &Context,
     [parameter, grad]: [&Tensor; 2],
@@ -150,12 +160,11 @@ fn update(
     let weights = if is_flat(parameter) { parameter } else { &cast(ctx, parameter, parameter.dtype())? };
     let is_direct = is_flat(grad) && !grad.shares_storage(weights);
     let flat = if is_direct { grad } else { &cast(ctx, grad, grad.dtype())? };
+    let pass = Pass { weights, grad: flat, state, step, options, zero_grad };
     match ctx.backend() {
-        Backend::Cpu => cpu::adamw(weights, flat, state, step.get()?, options, zero_grad)?,
-        Backend::Cuda(stream) => cuda::adamw(stream, weights, flat, state, step, options, zero_grad)?,
-        Backend::Ascend(stream) => {
-            ascend::adamw(Queue::new(ctx, stream), weights, flat, state, step, options, zero_grad)?
-        }
+        Backend::Cpu => cpu::adamw(pass)?,
+        Backend::Cuda(stream) => cuda::adamw(stream, pass)?,
+        Backend::Ascend(stream) => ascend::adamw(Queue::new(ctx, stream), pass)?,
     }
     if zero_grad && !is_direct {
         fill(ctx, grad, 0.0)?;

@@ -8,19 +8,25 @@ use crate::{plan::LARGEST_HEAD, tables::OP};
 
 /// How a model's context was stretched. The fields are named as in transformers' `rope_parameters`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum Scaling {
     /// Not at all.
     #[default]
     None,
     /// Every pair is slowed by `factor`.
-    Linear { factor: f64 },
+    Linear {
+        /// Divides each frequency.
+        factor: f64,
+    },
     /// A pair that turns fewer than `low_freq_factor` times in the original context is slowed by `factor`. One
     /// that turns more than `high_freq_factor` times is kept, and those between are blended.
     Llama3 {
+        /// Slows the slow pairs.
         factor: f64,
+        /// The turns below which a pair is slowed in full.
         low_freq_factor: f64,
+        /// The turns above which a pair is kept.
         high_freq_factor: f64,
+        /// The original context.
         original_max_position_embeddings: usize,
     },
     /// As Llama 3's, but blended by the pairs' numbers, and with longer vectors.

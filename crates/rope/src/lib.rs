@@ -19,7 +19,7 @@ use backfuse_elementwise::sum_to;
 use backfuse_norm::parts::{Formula, Kind};
 use backfuse_tensor::{Backend, Context, Result, SavedTensor, Tensor};
 
-use crate::plan::{Plan, Turn};
+use crate::plan::{Plan, Request, Turn};
 
 /// Which elements of a head turn together, among the first `rotary`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -88,13 +88,16 @@ pub fn forward(
     let angles = plan.angles(ctx, [&tables.cos, &tables.sin])?;
     let may_overwrite = options.in_place && !heads[0].shares_storage(heads[1]);
     let turn = |which: usize| {
-        plan.turn(
-            ctx,
-            which,
-            [Some(heads[which]), None, norm.map(|norm| norm.weights[which]), None],
-            &angles,
-            [true, false, may_overwrite],
-        )
+        let request = Request {
+            input: heads[which],
+            upstream: None,
+            weight: norm.map(|norm| norm.weights[which]),
+            into: None,
+            has_out: true,
+            sums_weight: false,
+            may_overwrite,
+        };
+        plan.turn(ctx, which, &angles, request)
     };
     let turns = [turn(0)?, turn(1)?];
     run(ctx, &plan, &turns, 1.0)?;
@@ -144,18 +147,18 @@ fn differentiate(
     {
         check.shape("upstream", upstream, &plan.shapes[which])?;
         check.dtype("upstream", upstream, plan.dtype)?;
-        let operands = match inputs.get(which) {
-            Some(input) => [Some(input), Some(upstream), inputs.get(2 + which), into[which]],
-            None => [Some(upstream), None, None, into[which]],
+        // Without a norm, backward only turns the upstream gradient the other way.
+        let request = Request {
+            input: inputs.get(which).unwrap_or(upstream),
+            upstream: plan.norm.and(Some(upstream)),
+            weight: inputs.get(2 + which),
+            into: into[which],
+            has_out: needs[which],
+            sums_weight: needs[2 + which],
+            may_overwrite: given_up[which] && are_apart,
         };
-        if needs[which] || needs[2 + which] {
-            turns.push(plan.turn(
-                ctx,
-                which,
-                operands,
-                &angles,
-                [needs[which], needs[2 + which], given_up[which] && are_apart],
-            )?);
+        if request.has_out || request.sums_weight {
+            turns.push(plan.turn(ctx, which, &angles, request)?);
         }
     }
     let mut grads = [const { None }; 4];

@@ -61,6 +61,7 @@ pub fn forward(
 }
 
 /// Has later ops keep, in place of the `rotated` q and k that [`forward`] gave, the way to compute them from `packed`.
+#[doc(hidden)]
 pub fn make_recomputable(
     rotated: [&Tensor; 2],
     packed: &Tensor,

@@ -46,6 +46,19 @@ pub struct Turn {
     pub sums_weight: bool,
 }
 
+/// What a [`Turn`] is made from, with the caller's axes and strides.
+pub struct Request<'a> {
+    pub input: &'a Tensor,
+    pub upstream: Option<&'a Tensor>,
+    pub weight: Option<&'a Tensor>,
+    /// Where the result should go, if the device's kernel can write there.
+    pub into: Option<&'a Tensor>,
+    pub has_out: bool,
+    pub sums_weight: bool,
+    /// Whether the result may take the input's memory.
+    pub may_overwrite: bool,
+}
+
 impl Plan {
     pub fn new(
         ctx: &Context,
@@ -132,16 +145,14 @@ impl Plan {
         Ok([prepare(cos)?, prepare(sin)?])
     }
 
-    /// The flags say whether there is an `out`, whether the weight's gradient is summed, and whether the input
-    /// may be overwritten.
     pub fn turn(
         &self,
         ctx: &Context,
         which: usize,
-        [input, upstream, weight, into]: [Option<&Tensor>; 4],
         angles: &[Tensor; 2],
-        [has_out, sums_weight, may_overwrite]: [bool; 3],
+        request: Request<'_>,
     ) -> Result<Turn> {
+        let Request { input, upstream, weight, into, has_out, sums_weight, may_overwrite } = request;
         let shape = &self.shapes[which];
         let [outer, inner] = [shape[shape.len() - 3], shape[shape.len() - 2]];
         let batch = if shape.len() == 4 { shape[0] } else { 1 };
@@ -149,7 +160,7 @@ impl Plan {
             self.reorder(which, &tensor.broadcast_to(&[batch, outer, inner, width])?)
         };
         let heads = |tensor| arrange(&aligned_rows(ctx, tensor, self.pack)?, self.size);
-        let input = heads(input.expect("every turn has one"))?;
+        let input = heads(input)?;
         let is_apart = !angles.iter().any(|table| table.shares_storage(&input));
         let in_place = may_overwrite && self.norm.is_none() && is_apart && input.is_contiguous();
         let into =

@@ -24,9 +24,7 @@ use problem::{BackwardPass, Problem, Sequence, readable};
 const OP: &str = "sdpa";
 const AXES: &str = "[batch, heads, tokens, size]";
 const TOKEN_LIMIT: usize = 1 << 30;
-
-/// The largest head size.
-pub const MAX_HEAD_SIZE: usize = 256;
+const MAX_HEAD_SIZE: usize = 256;
 
 /// What [`backward`] needs.
 pub struct Saved {

@@ -68,7 +68,7 @@ pub struct Masking<'a> {
 
 impl Options {
     /// What the scores of heads of `size` are multiplied by.
-    pub fn scale_for(&self, size: usize) -> f32 {
+    pub(crate) fn scale_for(&self, size: usize) -> f32 {
         self.scale.unwrap_or((size.max(1) as f64).sqrt().recip() as f32)
     }
 

@@ -118,6 +118,7 @@ impl<'a> Problem<'a> {
         }
     }
 
+    /// A GPU finds its sequence by itself, so `Place` in `cuda/places.cuh` has the same band.
     pub fn sequence(&self, batch: usize, [queries, keys]: [Range<usize>; 2]) -> Sequence {
         let place = if self.is_bottom_right { keys.len() as isize - queries.len() as isize } else { 0 };
         let (low, high) = (place - self.window.before as isize, place + self.window.after as isize);

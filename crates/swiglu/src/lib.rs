@@ -107,7 +107,7 @@ impl Saved {
     }
 
     /// Forward's result again.
-    pub fn output(&self, ctx: &Context) -> Result<Tensor> {
+    fn output(&self, ctx: &Context) -> Result<Tensor> {
         let input = self.input.try_map(|part| part.get(ctx, OP))?;
         forward(ctx, input.as_ref(), self.options, [false; 2]).map(|(out, _)| out)
     }

@@ -57,11 +57,14 @@ impl Default for Options {
 
 /// Which [`Extras`] to compute.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[expect(missing_docs, reason = "`Extras` describes each")]
 pub struct Returns {
+    /// Asks for [`Extras::z_loss`].
     pub z_loss: bool,
+    /// Asks for [`Extras::token_accuracy`].
     pub token_accuracy: bool,
+    /// Asks for [`Extras::predicted_tokens`].
     pub predicted_tokens: bool,
+    /// Asks for [`Extras::softmax`].
     pub softmax: bool,
 }
 

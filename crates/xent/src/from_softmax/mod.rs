@@ -1,13 +1,12 @@
 //! A backward for callers who kept the softmax and not the logits.
 
 mod ascend;
+mod cpu;
 pub mod cuda;
 
 use backfuse_aclnn::Queue;
 use backfuse_elementwise::{as_matrix, cast, contiguous, mul_as, reshape};
 use backfuse_tensor::{Backend, Context, DType, Result, Tensor};
-
-use crate::tokens;
 
 const OP: &str = "cross_entropy_backward";
 
@@ -35,32 +34,11 @@ pub fn backward_from_softmax(
     // This is right but for the targets and the ignored rows, which are then written again from the inputs.
     let gradient = mul_as(ctx, &rows, &upstream, dtype)?;
     match ctx.backend() {
-        Backend::Cpu => correct_on_cpu([&rows, &target, &upstream], ignore_index, classes, &gradient)?,
+        Backend::Cpu => cpu::correct([&rows, &target, &upstream], ignore_index, classes, &gradient)?,
         Backend::Cuda(stream) => cuda::correct(stream, [&rows, &target, &upstream], ignore_index, &gradient)?,
         Backend::Ascend(stream) => {
             ascend::correct(Queue::new(ctx, stream), [&rows, &target, &upstream], ignore_index, &gradient)?
         }
     }
     reshape(ctx, &gradient, softmax.shape())
-}
-
-fn correct_on_cpu(
-    [softmax, target, upstream]: [&Tensor; 3],
-    ignore_index: i64,
-    classes: usize,
-    gradient: &Tensor,
-) -> Result<()> {
-    tokens::cpu::tally(OP, target, classes, ignore_index, None)?;
-    let (softmax, target, upstream, mut gradient) =
-        (softmax.read()?, target.read()?, upstream.read()?, gradient.write()?);
-    let (softmax, mut gradient) = (softmax.matrix(), gradient.matrix());
-    for (row, upstream) in upstream.elements::<f32>().iter().enumerate() {
-        match target.index(row) {
-            class if class == ignore_index => gradient.row(row).bytes_mut().fill(0),
-            class => {
-                gradient.row(row).set(class as usize, (softmax.row(row).get(class as usize) - 1.0) * upstream)
-            }
-        }
-    }
-    Ok(())
 }
