@@ -47,7 +47,7 @@ pub mod ascend {
 }
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/layers.md")]
-#[doc = include_str!("../../../docs/experts.md")]
-#[doc = include_str!("../../../docs/steps.md")]
+#[doc = include_str!("../docs/layers.md")]
+#[doc = include_str!("../docs/experts.md")]
+#[doc = include_str!("../docs/steps.md")]
 mod examples_in_the_docs {}
