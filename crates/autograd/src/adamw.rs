@@ -9,6 +9,17 @@ use backfuse_tensor::{Context, DType, Error, Result, Tensor};
 use crate::Var;
 
 /// The AdamW optimiser, with f32 master weights for 16-bit parameters.
+///
+/// ```
+/// # use backfuse::{Device::Cpu, *};
+/// let weight = Var::from_slice(&[1.0f32], &[1], Cpu)?.trainable()?;
+/// let options = AdamWOptions { lr: 0.1.into(), weight_decay: 0.0, ..Default::default() };
+/// let mut optimiser = AdamW::new(&[weight.clone()], options)?;
+/// weight.mul(&weight)?.backward()?;
+/// optimiser.step()?;
+/// assert!((weight.item()? - 0.9).abs() < 1e-4);
+/// # Ok::<(), Error>(())
+/// ```
 pub struct AdamW {
     /// May be changed between steps.
     pub options: Options,

@@ -18,6 +18,15 @@ const OP: &str = "checkpoint";
 ///
 /// `body` may hold trainable leaves, such as a layer's weights, whose gradients it adds to as soon as its part of
 /// backward has run. Values computed from trainable ones belong in `inputs`.
+///
+/// ```
+/// # use backfuse::{Device::Cpu, *};
+/// let x = Var::from_slice(&[2.0f32], &[1], Cpu)?.trainable()?;
+/// let [cube] = checkpoint([&x], |[x]| Ok([x.mul(x)?.mul(x)?]))?;
+/// cube.backward()?;
+/// assert_eq!(x.grad().unwrap().to_f32_vec()?, [12.0]);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn checkpoint<const I: usize, const O: usize>(
     inputs: [&Var; I],
     body: impl Fn([&Var; I]) -> Result<[Var; O]> + Send + Sync + 'static,

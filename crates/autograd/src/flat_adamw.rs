@@ -13,14 +13,13 @@ const ALIGNMENT: usize = 256;
 /// the device. Weight decay spares vectors, such as norms' weights and biases.
 ///
 /// ```
-/// # use backfuse_autograd::{FlatAdamW, Var};
-/// # use backfuse_tensor::{DType, Device};
+/// # use backfuse::*;
 /// let mut weight = Var::full(&[2, 2], 1.0, DType::Bf16, Device::Cpu)?;
 /// let mut optimiser = FlatAdamW::new([&mut weight], Default::default())?;
 /// optimiser.largest_norm = 1.0;
 /// weight.sum()?.backward()?;
 /// assert_eq!(optimiser.step()?.item()?, 2.0);
-/// # Ok::<(), backfuse_tensor::Error>(())
+/// # Ok::<(), Error>(())
 /// ```
 pub struct FlatAdamW {
     /// May be changed between steps.

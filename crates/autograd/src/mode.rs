@@ -8,6 +8,13 @@ thread_local! {
 }
 
 /// Runs `body` without recording: its results are untracked, and nothing is saved for backward.
+///
+/// ```
+/// # use backfuse::{Device::Cpu, *};
+/// let x = Var::from_slice(&[1.0f32], &[1], Cpu)?.trainable()?;
+/// assert!(!no_grad(|| x.exp())?.requires_grad());
+/// # Ok::<(), Error>(())
+/// ```
 pub fn no_grad<T>(body: impl FnOnce() -> T) -> T {
     with(&RECORDING, false, body)
 }

@@ -53,9 +53,7 @@ impl<A: SavedState, B: SavedState> SavedState for (A, B) {
 /// the engine checks that, and its shape, dtype and device.
 ///
 /// ```
-/// # use backfuse_autograd::{Var, apply};
-/// # use backfuse_elementwise::{mul, scale};
-/// # use backfuse_tensor::{Device, Result, Tensor};
+/// # use backfuse::{ops::elementwise::{mul, scale}, *};
 /// fn square(x: &Var) -> Result<Var> {
 ///     apply(
 ///         "square",

@@ -1,5 +1,20 @@
 //! What a training step needs between the fused ops: arithmetic with broadcasting, copies, sums, sorting
 //! and random tensors. Results are computed in f32 and rounded once.
+//!
+//! ```
+//! use backfuse_elementwise::{Reduction, l1_loss, l1_loss_backward};
+//! use backfuse_tensor::{Context, Device::Cpu, Tensor};
+//!
+//! let ctx = Context::current(Cpu)?;
+//! let x = Tensor::from_slice(&[1.0f32, 5.0], &[2], Cpu)?;
+//! let target = Tensor::from_slice(&[2.0f32, 2.0], &[2], Cpu)?;
+//! let (loss, saved) = l1_loss(&ctx, &x, &target, Reduction::Mean, [true, false])?;
+//! assert_eq!(loss.item()?, 2.0);
+//!
+//! let [grad_x, _] = l1_loss_backward(&ctx, &saved, &Tensor::from_slice(&[1.0f32], &[], Cpu)?)?;
+//! assert_eq!(grad_x.unwrap().to_f32_vec()?, [-0.5, 0.5]);
+//! # Ok::<(), backfuse_tensor::Error>(())
+//! ```
 
 mod arrange;
 mod l1;

@@ -3,6 +3,23 @@
 //! The gradient sorts tokens by id, sums each id's rows in f32 and in a fixed order, and rounds once. So it
 //! repeats bit for bit, touches only the rows that were looked up, and needs no table-sized temporary.
 //! An NPU needs no sort, but fixes the order only if it is set to be deterministic.
+//!
+//! ```
+//! use backfuse_embed_grad_add::{Options, backward, forward};
+//! use backfuse_tensor::{Context, Device::Cpu, Tensor};
+//!
+//! let ctx = Context::current(Cpu)?;
+//! let table = Tensor::from_slice(&[1.0f32, 2.0, 3.0], &[3, 1], Cpu)?;
+//! let ids = Tensor::from_slice(&[2, 0, 2], &[3], Cpu)?;
+//! let (rows, saved) = forward(&ctx, &table, &ids, Options::default())?;
+//! assert_eq!(rows.to_f32_vec()?, [3.0, 1.0, 3.0]);
+//!
+//! let upstream = Tensor::from_slice(&[10.0f32, 20.0, 30.0], &[3, 1], Cpu)?;
+//! let main_grad = Tensor::from_slice(&[1.0f32, 1.0, 1.0], &[3, 1], Cpu)?;
+//! backward(&ctx, &saved, &upstream, &main_grad)?;
+//! assert_eq!(main_grad.to_f32_vec()?, [21.0, 1.0, 41.0]);
+//! # Ok::<(), backfuse_tensor::Error>(())
+//! ```
 
 mod ascend;
 mod cpu;

@@ -1,4 +1,21 @@
 //! Matrix products with broadcast batches, in groups of rows or as an adapted linear layer, summed in f32 and rounded once.
+//!
+//! ```
+//! use backfuse_matmul::{Options, backward, forward};
+//! use backfuse_tensor::{Context, Device::Cpu, Tensor};
+//!
+//! let ctx = Context::current(Cpu)?;
+//! let a = Tensor::from_slice(&[1.0f32, 2.0], &[1, 2], Cpu)?;
+//! let b = Tensor::from_slice(&[3.0f32, 4.0], &[2, 1], Cpu)?;
+//! let (out, saved) = forward(&ctx, &a, &b, Options::default(), [true; 2])?;
+//! assert_eq!(out.item()?, 11.0);
+//!
+//! let upstream = Tensor::from_slice(&[10.0f32], &[1, 1], Cpu)?;
+//! let [grad_a, grad_b] = backward(&ctx, &saved, &upstream)?;
+//! assert_eq!(grad_a.unwrap().to_f32_vec()?, [30.0, 40.0]);
+//! assert_eq!(grad_b.unwrap().to_f32_vec()?, [10.0, 20.0]);
+//! # Ok::<(), backfuse_tensor::Error>(())
+//! ```
 
 mod ascend;
 mod cpu;

@@ -1,6 +1,24 @@
 //! RMSNorm over the last axis, alone, after a residual add or before a gate, and LayerNorm.
 //!
 //! Backward reads the input anyway, so it recomputes each row's statistics and forward saves none.
+//!
+//! ```
+//! use backfuse_norm::{Member, Options, backward, forward};
+//! use backfuse_tensor::{Context, Device::Cpu, Tensor};
+//!
+//! let ctx = Context::current(Cpu)?;
+//! let x = Tensor::from_slice(&[2.0f32, -2.0], &[2], Cpu)?;
+//! let weight = Tensor::from_slice(&[1.0f32, 3.0], &[2], Cpu)?;
+//! let options = Options { eps: 0.0, ..Options::default() };
+//! let (outputs, saved) = forward(&ctx, Member::Rms, &x, Some(&weight), options, [true, true, false])?;
+//! assert_eq!(outputs.normed.to_f32_vec()?, [1.0, -3.0]);
+//!
+//! let upstream = Tensor::from_slice(&[4.0f32, 0.0], &[2], Cpu)?;
+//! let [grad_x, grad_weight, _] = backward(&ctx, &saved, [Some(&upstream), None])?;
+//! assert_eq!(grad_x.unwrap().to_f32_vec()?, [1.0, 1.0]);
+//! assert_eq!(grad_weight.unwrap().to_f32_vec()?, [4.0, 0.0]);
+//! # Ok::<(), backfuse_tensor::Error>(())
+//! ```
 
 mod ascend;
 mod cpu;

@@ -1,4 +1,19 @@
 //! The AdamW update, in one pass, with f32 state and f32 master weights for 16-bit parameters.
+//!
+//! ```
+//! use backfuse_optim::{Options, State, adamw};
+//! use backfuse_tensor::{Context, Device::Cpu, Tensor};
+//!
+//! let ctx = Context::current(Cpu)?;
+//! let weight = Tensor::from_slice(&[1.0f32], &[1], Cpu)?;
+//! let grad = Tensor::from_slice(&[5.0f32], &[1], Cpu)?;
+//! let state = State::new(&ctx, &weight)?;
+//! let options = Options { lr: 0.1.into(), weight_decay: 0.0, ..Options::default() };
+//! adamw(&ctx, &weight, &grad, &state, &1.0.into(), &options)?;
+//! // The first step is as long as the learning rate, whatever the gradient.
+//! assert!((weight.item()? - 0.9).abs() < 1e-4);
+//! # Ok::<(), backfuse_tensor::Error>(())
+//! ```
 
 mod ascend;
 mod clip;

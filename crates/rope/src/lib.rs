@@ -1,4 +1,22 @@
 //! Rotary position embedding, alone or fused with an RMSNorm of each head.
+//!
+//! ```
+//! use backfuse_rope::{Options, Tables, backward, forward};
+//! use backfuse_tensor::{Context, Device::Cpu, Tensor};
+//!
+//! let ctx = Context::current(Cpu)?;
+//! let head = Tensor::from_slice(&[1.0f32, 0.0], &[1, 1, 1, 2], Cpu)?;
+//! // At position 1, the first pair turns by one radian.
+//! let tables = Tables::new(1..2, 2, 1e4, Cpu)?;
+//! let needs = [true, false, false, false];
+//! let ([q, _k], saved) = forward(&ctx, [&head, &head], None, &tables, Options::default(), needs)?;
+//! assert!((q.narrow(3, 1, 1)?.item()? - 1f32.sin()).abs() < 1e-4);
+//!
+//! // Backward turns the other way.
+//! let [grad_q, ..] = backward(&ctx, &saved, [Some(&q), None], [false; 2])?;
+//! assert!((grad_q.unwrap().narrow(3, 0, 1)?.item()? - 1.0).abs() < 1e-4);
+//! # Ok::<(), backfuse_tensor::Error>(())
+//! ```
 
 mod ascend;
 mod cpu;

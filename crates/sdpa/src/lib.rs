@@ -2,6 +2,24 @@
 //!
 //! Forward saves the statistics of each query's softmax, from which backward recomputes the probabilities. Results
 //! are laid out token by token, so merging the heads afterwards needs no copy.
+//!
+//! ```
+//! use backfuse_sdpa::{Causal, Options, backward, forward};
+//! use backfuse_tensor::{Context, Device::Cpu, Tensor};
+//!
+//! let ctx = Context::current(Cpu)?;
+//! // With equal scores, each query takes the mean of the values that it sees.
+//! let zeros = Tensor::from_slice(&[0.0f32, 0.0], &[1, 1, 2, 1], Cpu)?;
+//! let v = Tensor::from_slice(&[2.0f32, 4.0], &[1, 1, 2, 1], Cpu)?;
+//! let options = Options { causal: Causal::TopLeft, ..Options::default() };
+//! let (out, saved) = forward(&ctx, [&zeros, &zeros, &v], options, [false, false, true])?;
+//! assert_eq!(out.to_f32_vec()?, [2.0, 3.0]);
+//!
+//! let upstream = Tensor::from_slice(&[1.0f32, 10.0], &[1, 1, 2, 1], Cpu)?;
+//! let [_, _, grad_v] = backward(&ctx, &saved, &upstream)?;
+//! assert!((grad_v.unwrap().narrow(2, 0, 1)?.item()? - 6.0).abs() < 1e-4);
+//! # Ok::<(), backfuse_tensor::Error>(())
+//! ```
 
 mod ascend;
 mod cpu;

@@ -1,4 +1,14 @@
 //! How tensors are split over a mesh of ranks, and the collectives between them.
+//!
+//! ```
+//! use backfuse_shard::xent::{Attributes, forward};
+//!
+//! // Tokens are split over the mesh's first dimension, and classes over its second.
+//! let mappings = forward(Attributes::default(), &[Some(0), Some(1)], &[None, None])?;
+//! assert_eq!(mappings.labels, [Some(0), None]);
+//! assert_eq!(mappings.loss, [Some(0), None]);
+//! # Ok::<(), backfuse_tensor::Error>(())
+//! ```
 
 mod hccl;
 mod mapping;

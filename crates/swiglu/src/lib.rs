@@ -1,5 +1,22 @@
 //! Gated activations: SwiGLU, GeGLU and their scaled and clamped forms. Backward recomputes the activation from
 //! the saved inputs.
+//!
+//! ```
+//! use backfuse_swiglu::{Input, Options, backward, forward};
+//! use backfuse_tensor::{Context, Device::Cpu, Tensor};
+//!
+//! let ctx = Context::current(Cpu)?;
+//! let gate = Tensor::from_slice(&[1.0f32], &[1], Cpu)?;
+//! let up = Tensor::from_slice(&[2.0f32], &[1], Cpu)?;
+//! let (out, saved) = forward(&ctx, Input::Separate(&gate, &up), Options::SWIGLU, [false, true])?;
+//! // silu(1) is 0.73106.
+//! assert!((out.item()? - 0.73106 * 2.0).abs() < 1e-4);
+//!
+//! let upstream = Tensor::from_slice(&[3.0f32], &[1], Cpu)?;
+//! let [_, grad_up] = backward(&ctx, &saved, &upstream)?;
+//! assert!((grad_up.unwrap().item()? - 0.73106 * 3.0).abs() < 1e-4);
+//! # Ok::<(), backfuse_tensor::Error>(())
+//! ```
 
 mod ascend;
 mod cpu;

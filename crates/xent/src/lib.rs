@@ -1,5 +1,20 @@
 //! Cross entropy, with its gradient made in the same pass: from logits with [`forward`], or from hidden states
 //! and an output layer with [`linear`], which never holds all the logits.
+//!
+//! ```
+//! use backfuse_xent::{Options, Returns, backward, forward};
+//! use backfuse_tensor::{Context, Device::Cpu, Tensor};
+//!
+//! let ctx = Context::current(Cpu)?;
+//! let logits = Tensor::from_slice(&[0.0f32; 4], &[1, 4], Cpu)?;
+//! let target = Tensor::from_slice(&[3], &[1], Cpu)?;
+//! let (loss, _, saved) = forward(&ctx, &logits, &target, &Options::default(), Returns::default(), true)?;
+//! assert!((loss.item()? - 4f32.ln()).abs() < 1e-4);
+//!
+//! let grad = backward(&ctx, &saved, &Tensor::from_slice(&[1.0f32], &[], Cpu)?)?;
+//! assert!((grad.narrow(1, 3, 1)?.item()? + 0.75).abs() < 1e-4);
+//! # Ok::<(), backfuse_tensor::Error>(())
+//! ```
 
 mod classes;
 mod criterion;

@@ -9,6 +9,14 @@ use crate::{
 };
 
 /// `parts` end to end along `axis`. They have one dtype, and the same lengths on every other axis.
+///
+/// ```
+/// # use backfuse::{Device::Cpu, *};
+/// let a = Var::from_slice(&[1.0f32, 2.0], &[2], Cpu)?;
+/// let b = Var::from_slice(&[3.0f32], &[1], Cpu)?;
+/// assert_eq!(concat(&[&a, &b], 0)?.value().to_f32_vec()?, [1.0, 2.0, 3.0]);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn concat(parts: &[&Var], axis: usize) -> Result<Var> {
     let ctx = Context::current(parts.first().map_or(Device::Cpu, |part| part.device()))?;
     let edges = edges("concat", parts)?;

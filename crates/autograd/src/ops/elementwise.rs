@@ -8,6 +8,14 @@ use crate::{Var, apply};
 
 impl Var {
     /// `self + other`, broadcast against each other.
+    ///
+    /// ```
+    /// # use backfuse::{Device::Cpu, *};
+    /// let x = Var::from_slice(&[1.0f32, 2.0, 3.0, 4.0], &[2, 2], Cpu)?;
+    /// let bias = Var::from_slice(&[10.0f32, 20.0], &[2], Cpu)?;
+    /// assert_eq!(x.add(&bias)?.value().to_f32_vec()?, [11.0, 22.0, 13.0, 24.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn add(&self, other: &Var) -> Result<Var> {
         let shapes = Shapes::of(self, other);
         apply(
@@ -19,6 +27,14 @@ impl Var {
     }
 
     /// `self * other`, broadcast against each other.
+    ///
+    /// ```
+    /// # use backfuse::{Device::Cpu, *};
+    /// let x = Var::from_slice(&[2.0f32, 3.0], &[2], Cpu)?.trainable()?;
+    /// x.mul(&x)?.sum()?.backward()?;
+    /// assert_eq!(x.grad().unwrap().to_f32_vec()?, [4.0, 6.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn mul(&self, other: &Var) -> Result<Var> {
         let shapes = Shapes::of(self, other);
         apply(
@@ -37,6 +53,13 @@ impl Var {
     }
 
     /// `self - other`, broadcast against each other.
+    ///
+    /// ```
+    /// # use backfuse::{Device::Cpu, *};
+    /// let x = Var::from_slice(&[5.0f32, 7.0], &[2], Cpu)?;
+    /// assert_eq!(x.sub(&x.mean()?)?.value().to_f32_vec()?, [-1.0, 1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn sub(&self, other: &Var) -> Result<Var> {
         let shapes = Shapes::of(self, other);
         apply(
@@ -51,6 +74,13 @@ impl Var {
     }
 
     /// `self / other`, broadcast against each other.
+    ///
+    /// ```
+    /// # use backfuse::{Device::Cpu, *};
+    /// let x = Var::from_slice(&[1.0f32, 3.0], &[2], Cpu)?;
+    /// assert_eq!(x.div(&x.sum()?)?.value().to_f32_vec()?, [0.25, 0.75]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn div(&self, other: &Var) -> Result<Var> {
         let shapes = Shapes::of(self, other);
         apply(
@@ -71,6 +101,14 @@ impl Var {
     }
 
     /// The smaller of `self` and `other`, broadcast against each other. On a tie each gets half the gradient.
+    ///
+    /// ```
+    /// # use backfuse::{DType::F32, Device::Cpu, *};
+    /// let x = Var::from_slice(&[1.0f32, 2.0, 3.0], &[3], Cpu)?.trainable()?;
+    /// x.minimum(&Var::full(&[], 2.0, F32, Cpu)?)?.sum()?.backward()?;
+    /// assert_eq!(x.grad().unwrap().to_f32_vec()?, [1.0, 0.5, 0.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn minimum(&self, other: &Var) -> Result<Var> {
         let shapes = Shapes::of(self, other);
         apply(
@@ -88,26 +126,61 @@ impl Var {
     }
 
     /// The natural logarithm.
+    ///
+    /// ```
+    /// # use backfuse::{DType::F32, Device::Cpu, *};
+    /// let x = Var::full(&[], 2.0, F32, Cpu)?;
+    /// assert!((x.log()?.item()? - 2f32.ln()).abs() < 1e-4);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn log(&self) -> Result<Var> {
         self.function(Function::Log)
     }
 
     /// The hyperbolic tangent.
+    ///
+    /// ```
+    /// # use backfuse::{DType::F32, Device::Cpu, *};
+    /// let x = Var::full(&[], 0.5, F32, Cpu)?;
+    /// assert!((x.tanh()?.item()? - 0.5f32.tanh()).abs() < 1e-4);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn tanh(&self) -> Result<Var> {
         self.function(Function::Tanh)
     }
 
     /// `1 / (1 + exp(-self))`.
+    ///
+    /// ```
+    /// # use backfuse::{DType::F32, Device::Cpu, *};
+    /// let x = Var::full(&[], 0.0, F32, Cpu)?;
+    /// assert!((x.sigmoid()?.item()? - 0.5).abs() < 1e-4);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn sigmoid(&self) -> Result<Var> {
         self.function(Function::Sigmoid)
     }
 
     /// The logarithm of the sigmoid, accurate in both tails.
+    ///
+    /// ```
+    /// # use backfuse::{DType::F32, Device::Cpu, *};
+    /// let x = Var::full(&[], -200.0, F32, Cpu)?;
+    /// assert!((x.log_sigmoid()?.item()? + 200.0).abs() < 1e-4);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn log_sigmoid(&self) -> Result<Var> {
         self.function(Function::LogSigmoid)
     }
 
     /// The nearest number from `low` to `high`. A value on a limit passes its gradient.
+    ///
+    /// ```
+    /// # use backfuse::{Device::Cpu, *};
+    /// let x = Var::from_slice(&[-3.0f32, 0.5, 3.0], &[3], Cpu)?;
+    /// assert_eq!(x.clamp(-1.0, 1.0)?.value().to_f32_vec()?, [-1.0, 0.5, 1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn clamp(&self, low: f32, high: f32) -> Result<Var> {
         self.function(Function::Clamp(low, high))
     }
@@ -124,6 +197,13 @@ impl Var {
     }
 
     /// `self * factor`.
+    ///
+    /// ```
+    /// # use backfuse::{Device::Cpu, *};
+    /// let x = Var::from_slice(&[1.0f32, 2.0], &[2], Cpu)?;
+    /// assert_eq!(x.scale(0.5)?.value().to_f32_vec()?, [0.5, 1.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn scale(&self, factor: f32) -> Result<Var> {
         self.linear_map(
             "scale",
@@ -133,6 +213,13 @@ impl Var {
     }
 
     /// e to the power of `self`.
+    ///
+    /// ```
+    /// # use backfuse::{DType::F32, Device::Cpu, *};
+    /// let x = Var::full(&[], 1.0, F32, Cpu)?;
+    /// assert!((x.exp()?.item()? - std::f32::consts::E).abs() < 1e-4);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn exp(&self) -> Result<Var> {
         apply(
             "exp",
@@ -143,6 +230,13 @@ impl Var {
     }
 
     /// `self` rounded to `dtype`; `self` itself if it has that dtype.
+    ///
+    /// ```
+    /// # use backfuse::{DType::F32, DType::Bf16, Device::Cpu, *};
+    /// let x = Var::full(&[], 257.0, F32, Cpu)?;
+    /// assert_eq!(x.cast(Bf16)?.item()?, 256.0);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn cast(&self, dtype: DType) -> Result<Var> {
         let original = self.dtype();
         let convert =
@@ -156,6 +250,13 @@ impl Var {
 
     /// The nearest integers, ties to even, as i16, i32 or i64. They have no gradient. A NaN, or a number that
     /// `dtype` cannot hold, is an error.
+    ///
+    /// ```
+    /// # use backfuse::{Device::Cpu, *};
+    /// let x = Var::from_slice(&[0.5f32, 1.5, -2.7], &[3], Cpu)?;
+    /// assert_eq!(x.round_to_integers(DType::I32)?.to_vec::<i32>()?, [0, 2, -3]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn round_to_integers(&self, dtype: DType) -> Result<Tensor> {
         round_to_integers(&Context::current(self.device())?, self.value(), dtype)
     }

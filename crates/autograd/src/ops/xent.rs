@@ -12,11 +12,33 @@ super::saved_state!(linear::Saved);
 
 /// The cross entropy of `logits [.., classes]` against the integer classes `target [..]`, or against soft
 /// labels, which are floats in the logits' shape.
+///
+/// ```
+/// # use backfuse::{DType::F32, Device::Cpu, *};
+/// let logits = Var::full(&[2, 4], 0.0, F32, Cpu)?.trainable()?;
+/// // The second token is ignored.
+/// let target = Tensor::from_slice(&[3, -100], &[2], Cpu)?;
+/// let loss = cross_entropy(&logits, &target, XentOptions::default())?;
+/// assert!((loss.item()? - 4f32.ln()).abs() < 1e-4);
+/// loss.backward()?;
+/// assert!((logits.grad().unwrap().narrow(0, 0, 1)?.narrow(1, 3, 1)?.item()? + 0.75).abs() < 1e-4);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn cross_entropy(logits: &Var, target: &Tensor, options: Options) -> Result<Var> {
     cross_entropy_with(logits, target, options, Returns::default()).map(|(loss, _)| loss)
 }
 
 /// As [`cross_entropy`], with the extra outputs that `returns` asks for.
+///
+/// ```
+/// # use backfuse::{Device::Cpu, *};
+/// let logits = Var::from_slice(&[2.0f32, 0.0, 2.0, 0.0], &[2, 2], Cpu)?;
+/// let target = Tensor::from_slice(&[0, 1], &[2], Cpu)?;
+/// let returns = Returns { token_accuracy: true, ..Default::default() };
+/// let (_loss, extras) = cross_entropy_with(&logits, &target, XentOptions::default(), returns)?;
+/// assert_eq!(extras.token_accuracy.unwrap().item()?, 0.5);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn cross_entropy_with(
     logits: &Var,
     target: &Tensor,
@@ -57,6 +79,17 @@ impl<'a> From<&'a Var> for Head<'a> {
 
 /// The cross entropy, in f32, of `head`'s logits for `hidden [.., width]` against the classes `target [..]`.
 /// A weight by itself is a [`Head`].
+///
+/// ```
+/// # use backfuse::{DType::F32, Device::Cpu, *};
+/// let hidden = Var::randn(&[2, 8], 1.0, 0, F32, Cpu)?;
+/// let weight = Var::randn(&[100, 8], 0.1, 1, F32, Cpu)?;
+/// let target = Tensor::from_slice(&[17, 42], &[2], Cpu)?;
+/// let loss = linear_cross_entropy(&hidden, &weight, &target, XentOptions::default())?;
+/// let in_steps = cross_entropy(&hidden.linear(&weight)?, &target, XentOptions::default())?;
+/// assert!((loss.item()? - in_steps.item()?).abs() < 1e-4);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn linear_cross_entropy<'a>(
     hidden: &Var,
     head: impl Into<Head<'a>>,
@@ -67,6 +100,17 @@ pub fn linear_cross_entropy<'a>(
 }
 
 /// As [`linear_cross_entropy`], with the extra outputs that `returns` asks for.
+///
+/// ```
+/// # use backfuse::{Device::Cpu, *};
+/// let hidden = Var::from_slice(&[1.0f32, -1.0], &[2, 1], Cpu)?;
+/// let weight = Var::from_slice(&[-1.0f32, 0.0, 1.0], &[3, 1], Cpu)?;
+/// let target = Tensor::from_slice(&[2, 1], &[2], Cpu)?;
+/// let returns = Returns { predicted_tokens: true, ..Default::default() };
+/// let (_loss, extras) = linear_cross_entropy_with(&hidden, &weight, &target, Default::default(), returns)?;
+/// assert_eq!(extras.predicted_tokens.unwrap().to_vec::<i64>()?, [2, 0]);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn linear_cross_entropy_with<'a>(
     hidden: &Var,
     head: impl Into<Head<'a>>,
@@ -85,6 +129,18 @@ pub fn linear_cross_entropy_with<'a>(
 
 /// For each token, the log-probability that `head` gives its target, and the entropy of that distribution.
 /// Both are f32 and differentiable.
+///
+/// ```
+/// # use backfuse::{DType::F32, Device::Cpu, *};
+/// // Four equally likely classes.
+/// let hidden = Var::full(&[1, 8], 1.0, F32, Cpu)?;
+/// let weight = Var::full(&[4, 8], 0.0, F32, Cpu)?;
+/// let target = Tensor::from_slice(&[3], &[1], Cpu)?;
+/// let (log_prob, entropy) = linear_log_probs(&hidden, &weight, &target, LogProbOptions::default())?;
+/// assert!((log_prob.item()? - 0.25f32.ln()).abs() < 1e-4);
+/// assert!((entropy.item()? - 4f32.ln()).abs() < 1e-4);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn linear_log_probs<'a>(
     hidden: &Var,
     head: impl Into<Head<'a>>,
