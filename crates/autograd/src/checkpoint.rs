@@ -5,8 +5,10 @@ use std::sync::Arc;
 use backfuse_tensor::{Context, Error, Result, SavedTensor, Tensor, watch};
 
 use crate::{
-    BackwardOptions, Gradient, SavedState, Var, enable_grad, graph::Backward, mode::is_recording,
-    record::link,
+    BackwardOptions, Gradient, SavedState, Var, enable_grad,
+    graph::Backward,
+    mode::is_recording,
+    record::{checked_edges, link},
 };
 
 const OP: &str = "checkpoint";
@@ -16,6 +18,15 @@ const OP: &str = "checkpoint";
 ///
 /// `body` may hold trainable leaves, such as a layer's weights, whose gradients it adds to as soon as its part of
 /// backward has run. Values computed from trainable ones belong in `inputs`.
+///
+/// ```
+/// # use backfuse::{Device::Cpu, *};
+/// let x = Var::from_slice(&[2.0f32], &[1], Cpu)?.trainable()?;
+/// let [cube] = checkpoint([&x], |[x]| Ok([x.mul(x)?.mul(x)?]))?;
+/// cube.backward()?;
+/// assert_eq!(x.grad().unwrap().to_f32_vec()?, [12.0]);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn checkpoint<const I: usize, const O: usize>(
     inputs: [&Var; I],
     body: impl Fn([&Var; I]) -> Result<[Var; O]> + Send + Sync + 'static,
@@ -23,7 +34,8 @@ pub fn checkpoint<const I: usize, const O: usize>(
     if !is_recording() {
         return body(inputs);
     }
-    let edges = inputs.iter().map(|input| Ok(input.checked_edge(OP)?.cloned())).collect::<Result<_>>()?;
+    // Even if no input is tracked, since the body may hold a trainable leaf.
+    let edges = checked_edges(OP, &inputs)?;
     let (outputs, used) = watch(|| body(inputs));
     let outputs = outputs?;
     if let Some(changed) = used.iter().find(|used| used.is_written) {

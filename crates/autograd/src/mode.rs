@@ -4,10 +4,17 @@ use std::{cell::Cell, thread::LocalKey};
 
 thread_local! {
     static RECORDING: Cell<bool> = const { Cell::new(true) };
-static RECOMPUTING: Cell<bool> = const { Cell::new(false) };
+    static RECOMPUTING: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs `body` without recording: its results are untracked, and nothing is saved for backward.
+///
+/// ```
+/// # use backfuse::{Device::Cpu, *};
+/// let x = Var::from_slice(&[1.0f32], &[1], Cpu)?.trainable()?;
+/// assert!(!no_grad(|| x.exp())?.requires_grad());
+/// # Ok::<(), Error>(())
+/// ```
 pub fn no_grad<T>(body: impl FnOnce() -> T) -> T {
     with(&RECORDING, false, body)
 }

@@ -1,5 +1,20 @@
 //! What a training step needs between the fused ops: arithmetic with broadcasting, copies, sums, sorting
 //! and random tensors. Results are computed in f32 and rounded once.
+//!
+//! ```
+//! use backfuse_elementwise::{Reduction, l1_loss, l1_loss_backward};
+//! use backfuse_tensor::{Context, Device::Cpu, Tensor};
+//!
+//! let ctx = Context::current(Cpu)?;
+//! let x = Tensor::from_slice(&[1.0f32, 5.0], &[2], Cpu)?;
+//! let target = Tensor::from_slice(&[2.0f32, 2.0], &[2], Cpu)?;
+//! let (loss, saved) = l1_loss(&ctx, &x, &target, Reduction::Mean, [true, false])?;
+//! assert_eq!(loss.item()?, 2.0);
+//!
+//! let [grad_x, _] = l1_loss_backward(&ctx, &saved, &Tensor::from_slice(&[1.0f32], &[], Cpu)?)?;
+//! assert_eq!(grad_x.unwrap().to_f32_vec()?, [-0.5, 0.5]);
+//! # Ok::<(), backfuse_tensor::Error>(())
+//! ```
 
 mod arrange;
 mod l1;
@@ -9,13 +24,19 @@ mod round;
 mod sort;
 mod sum;
 
-pub use arrange::{aligned_rows, as_matrix, concat, contiguous, realize, reshape};
+pub use arrange::{aligned_rows, as_matrix, concat, contiguous, merge_rows, realize, reshape};
 pub use l1::{SavedL1, l1_loss, l1_loss_backward};
-pub use map::{accumulate, cast, copy, discard_if_faulted, fill, full, functions::*, mul_assign};
-pub use random::{mix_seed, randn};
+pub use map::{accumulate, cast, copy, fill, full, functions::*, mul_assign};
+pub use random::randn;
 pub use round::round_to_integers;
-pub use sort::{Key, sort_ids};
 pub use sum::{Reduction, mean, sum, sum_of_squares, sum_to};
+// For the other op crates and the engine.
+#[doc(hidden)]
+pub use {
+    map::discard_if_faulted,
+    random::mix_seed,
+    sort::{Key, sort_ids},
+};
 
 use backfuse_cuda::{Program, Specs};
 use backfuse_tensor::DType;

@@ -1,4 +1,19 @@
 //! The AdamW update, in one pass, with f32 state and f32 master weights for 16-bit parameters.
+//!
+//! ```
+//! use backfuse_optim::{Options, State, adamw};
+//! use backfuse_tensor::{Context, Device::Cpu, Tensor};
+//!
+//! let ctx = Context::current(Cpu)?;
+//! let weight = Tensor::from_slice(&[1.0f32], &[1], Cpu)?;
+//! let grad = Tensor::from_slice(&[5.0f32], &[1], Cpu)?;
+//! let state = State::new(&ctx, &weight)?;
+//! let options = Options { lr: 0.1.into(), weight_decay: 0.0, ..Options::default() };
+//! adamw(&ctx, &weight, &grad, &state, &1.0.into(), &options)?;
+//! // The first step is as long as the learning rate, whatever the gradient.
+//! assert!((weight.item()? - 0.9).abs() < 1e-4);
+//! # Ok::<(), backfuse_tensor::Error>(())
+//! ```
 
 mod ascend;
 mod clip;
@@ -108,6 +123,16 @@ pub fn adamw_and_zero_grad(
     update(ctx, [parameter, grad], state, step, options, true)
 }
 
+/// One launch, over dense and aligned tensors of one length.
+struct Pass<'a> {
+    weights: &'a Tensor,
+    grad: &'a Tensor,
+    state: &'a State,
+    step: &'a Scalar,
+    options: &'a Options,
+    zero_grad: bool,
+}
+
 fn update(
     ctx: &Context,
     [parameter, grad]: [&Tensor; 2],
@@ -150,12 +175,11 @@ fn update(
     let weights = if is_flat(parameter) { parameter } else { &cast(ctx, parameter, parameter.dtype())? };
     let is_direct = is_flat(grad) && !grad.shares_storage(weights);
     let flat = if is_direct { grad } else { &cast(ctx, grad, grad.dtype())? };
+    let pass = Pass { weights, grad: flat, state, step, options, zero_grad };
     match ctx.backend() {
-        Backend::Cpu => cpu::adamw(weights, flat, state, step.get()?, options, zero_grad)?,
-        Backend::Cuda(stream) => cuda::adamw(stream, weights, flat, state, step, options, zero_grad)?,
-        Backend::Ascend(stream) => {
-            ascend::adamw(Queue::new(ctx, stream), weights, flat, state, step, options, zero_grad)?
-        }
+        Backend::Cpu => cpu::adamw(pass)?,
+        Backend::Cuda(stream) => cuda::adamw(stream, pass)?,
+        Backend::Ascend(stream) => ascend::adamw(Queue::new(ctx, stream), pass)?,
     }
     if zero_grad && !is_direct {
         fill(ctx, grad, 0.0)?;
