@@ -172,37 +172,28 @@ unsafe fn tile<S: Simd, const PAIRS: bool, const FETCHES: bool, const ROWS: usiz
                 }
             }
         }
-        let rounds = if FETCHES { product.depth / STEPS_PER_FETCH } else { 0 };
-        let mut step = always_inlined(
-            #[inline(always)]
-            || {
-                let mut columns = [0.0f32.splat::<S>(); VECTORS];
-                for j in 0..VECTORS {
-                    columns[j] = vload_unaligned(right.add(j * lanes));
-                    #[cfg(target_arch = "x86_64")]
-                    if const { FETCHES && register_bytes::<S>() == 64 } {
-                        // A panel of whole registers outgrows the first-level cache.
-                        let later = right.wrapping_add(6 * right_pitch + j * lanes);
-                        simd::x86::prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(later.cast());
-                    }
-                }
-                for i in 0..ROWS {
-                    let word = left.add(i * row_stride).read().splat::<S>();
-                    for j in 0..VECTORS {
-                        sums[i][j] = multiply_add::<S, PAIRS>(word, columns[j], sums[i][j]);
-                    }
-                }
-                (left, right) = (left.wrapping_add(word_stride), right.wrapping_add(right_pitch));
-            },
-        );
-        for _ in 0..rounds {
-            walk.fetch_line();
-            for _ in 0..STEPS_PER_FETCH {
-                step();
+        // One plain loop, since LLVM spills the sums once it unrolls.
+        for step in 0..product.depth {
+            if FETCHES && step % STEPS_PER_FETCH == 0 {
+                walk.fetch_line();
             }
-        }
-        for _ in rounds * STEPS_PER_FETCH..product.depth {
-            step();
+            let mut columns = [0.0f32.splat::<S>(); VECTORS];
+            for j in 0..VECTORS {
+                columns[j] = vload_unaligned(right.add(j * lanes));
+                #[cfg(target_arch = "x86_64")]
+                if const { FETCHES && register_bytes::<S>() == 64 } {
+                    // A panel of whole registers outgrows the first-level cache.
+                    let later = right.wrapping_add(6 * right_pitch + j * lanes);
+                    simd::x86::prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(later.cast());
+                }
+            }
+            for i in 0..ROWS {
+                let word = left.add(i * row_stride).read().splat::<S>();
+                for j in 0..VECTORS {
+                    sums[i][j] = multiply_add::<S, PAIRS>(word, columns[j], sums[i][j]);
+                }
+            }
+            (left, right) = (left.wrapping_add(word_stride), right.wrapping_add(right_pitch));
         }
         for i in 0..ROWS {
             for j in 0..VECTORS {
@@ -212,12 +203,6 @@ unsafe fn tile<S: Simd, const PAIRS: bool, const FETCHES: bool, const ROWS: usiz
     }
     upcoming[0] = walk;
     ROWS
-}
-
-/// A closure can have attributes only as an argument.
-#[inline(always)]
-fn always_inlined<F: FnMut()>(closure: F) -> F {
-    closure
 }
 
 #[inline(always)]

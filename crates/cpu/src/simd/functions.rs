@@ -8,25 +8,25 @@ use super::Wide;
 
 impl<S: Simd> Wide<S> {
     /// 2 to the power of each lane, within two units in the last place. Keeps NaN, and takes -∞ to 0.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn exp2(self) -> Self {
         Wide([exp2(self.0[0]), exp2(self.0[1])])
     }
 
     /// e to the power of each lane.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn exp(self) -> Self {
         (self * LOG2_E).exp2()
     }
 
     /// `1 / (1 + exp(-x))` of each lane.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn sigmoid(self) -> Self {
         all(1.0) / ((self * -LOG2_E).exp2() + 1.0)
     }
 
     /// The natural logarithm of each lane.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn ln(self) -> Self {
         // A subnormal number has no exponent to read until it is scaled up.
         let normal = self.if_below(f32::MIN_POSITIVE, self * 8_388_608.0, self);
@@ -39,7 +39,7 @@ impl<S: Simd> Wide<S> {
     }
 
     /// The logarithm of one plus each lane, for lanes from -½ to 1. It is 2 atanh(x / (x + 2)), by its series.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn ln_1p_near_zero(self) -> Self {
         let ratio = self / (self + 2.0);
         ratio
@@ -56,7 +56,7 @@ impl<S: Simd> Wide<S> {
     }
 
     /// The hyperbolic tangent of each lane.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn tanh(self) -> Self {
         const SERIES: [f32; 7] =
             [-1.455_834_4e-3, 3.592_128e-3, -8.863_236e-3, 62. / 2835., -17. / 315., 2. / 15., -1. / 3.];
@@ -66,7 +66,7 @@ impl<S: Simd> Wide<S> {
     }
 
     /// With the highest power's coefficient first.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     fn polynomial<const N: usize>(self, coefficients: [f32; N]) -> Self {
         let mut value = all(coefficients[0]);
         for &coefficient in &coefficients[1..] {
@@ -76,20 +76,20 @@ impl<S: Simd> Wide<S> {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(not(unoptimised), inline(always))]
 fn all<S: Simd>(value: f32) -> Wide<S> {
     Wide([value.splat(); 2])
 }
 
 /// A positive normal number as a factor from √½ to √2, and a power of two.
-#[inline(always)]
+#[cfg_attr(not(unoptimised), inline(always))]
 fn split<S: Simd>(x: Vector<S, f32>) -> (Vector<S, f32>, Vector<S, f32>) {
     let (bits, magic) = (x.reinterpret::<i32>(), 12_582_912.0f32.splat::<S>());
     let power = (bits - (FRAC_1_SQRT_2.to_bits() as i32).splat::<S>()) >> 23;
     ((bits - (power << 23)).reinterpret(), (power + magic.reinterpret::<i32>()).reinterpret::<f32>() - magic)
 }
 
-#[inline(always)]
+#[cfg_attr(not(unoptimised), inline(always))]
 fn exp2<S: Simd>(power: Vector<S, f32>) -> Vector<S, f32> {
     #[cfg(target_arch = "x86_64")]
     if const { super::register_bytes::<S>() == 64 } {
@@ -110,7 +110,7 @@ fn exp2<S: Simd>(power: Vector<S, f32>) -> Vector<S, f32> {
 }
 
 /// A minimax fit of 2ˣ on [-½, ½] that is exactly 1 at 0.
-#[inline(always)]
+#[cfg_attr(not(unoptimised), inline(always))]
 #[expect(clippy::approx_constant, reason = "the fitted slope is near ln 2, not equal to it")]
 fn exp2_near_zero<S: Simd>(x: Vector<S, f32>) -> Vector<S, f32> {
     let mut value = 1.326_472_7e-3_f32.splat::<S>();

@@ -6,7 +6,7 @@ use macerator::{Simd, Vector, vload_partial, vstore_partial};
 
 #[cfg(target_arch = "x86_64")]
 use super::x86;
-use super::{Vectors, Wide, is_scalar, register_bytes};
+use super::{Vectors, Wide, calls_apart, register_bytes};
 use crate::{Floats, FloatsMut};
 
 /// Outputs this large push their own start out of the last-level cache before anyone reads it.
@@ -138,7 +138,7 @@ impl<S: Simd> Vectors<S> {
     }
 
     /// Each lane rounded to `dtype`.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn round(self, value: Wide<S>, dtype: DType) -> Wide<S> {
         if dtype == DType::F32 { value } else { widen(self.narrow(value, dtype), dtype) }
     }
@@ -168,11 +168,9 @@ impl<S: Simd> Block<S> {
     /// This block of `row`, with 0 in the spare lanes.
     #[inline(always)]
     pub fn load<'a>(self, row: impl Into<Floats<'a>>) -> Wide<S> {
-        if const { is_scalar::<S>() } { self.read_apart(row.into()) } else { self.read(row.into()) }
+        if const { calls_apart::<S>() } { self.read_apart(row.into()) } else { self.read(row.into()) }
     }
 
-    /// Scalar code has no instruction set to lose, and inlining its long conversions would double the time
-    /// to compile.
     #[inline(never)]
     fn read_apart(self, row: Floats<'_>) -> Wide<S> {
         self.read(row)
@@ -190,7 +188,7 @@ impl<S: Simd> Block<S> {
     }
 
     /// This block of `row`, with `spare` in the spare lanes.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn load_or(self, row: Floats<'_>, spare: f32) -> Wide<S> {
         let value = self.load(row);
         if self.len == Vectors::<S>::LANES {
@@ -202,7 +200,11 @@ impl<S: Simd> Block<S> {
     /// Rounds `value` into this block of `row`, through the cache.
     #[inline(always)]
     pub fn store(self, row: &mut FloatsMut<'_>, value: Wide<S>) {
-        if const { is_scalar::<S>() } { self.write_apart(row, value) } else { self.write(row, value, false) }
+        if const { calls_apart::<S>() } {
+            self.write_apart(row, value)
+        } else {
+            self.write(row, value, false)
+        }
     }
 
     /// Stores into a scratch row of f32.
@@ -214,7 +216,7 @@ impl<S: Simd> Block<S> {
     /// Stores a final result, in the way that [`run`](super::run) was told.
     #[inline(always)]
     pub fn emit(self, row: &mut FloatsMut<'_>, value: Wide<S>) {
-        if const { is_scalar::<S>() } {
+        if const { calls_apart::<S>() } {
             self.write_apart(row, value)
         } else {
             self.write(row, value, self.vectors.streaming)
@@ -222,7 +224,7 @@ impl<S: Simd> Block<S> {
     }
 
     /// Asks for the memory `ahead` bytes past this block of `row`. It need not belong to the row.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn prefetch(self, row: Floats<'_>, ahead: usize) {
         let size = if row.dtype() == DType::F32 { 4 } else { 2 };
         let address = row.bytes().as_ptr().wrapping_add(self.start * size + ahead);
@@ -232,7 +234,6 @@ impl<S: Simd> Block<S> {
         }
     }
 
-    /// As [`Block::read_apart`].
     #[inline(never)]
     fn write_apart(self, row: &mut FloatsMut<'_>, value: Wide<S>) {
         self.write(row, value, false);

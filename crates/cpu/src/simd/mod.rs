@@ -55,24 +55,31 @@ impl<S: Simd> Copy for Vectors<S> {}
 /// Runs `kernel` with the best instruction set. `stores` governs its calls of [`Block::emit`].
 #[inline]
 pub fn run(stores: Stores, kernel: impl Kernel) {
-    let launch = Launch { kernel, stores };
+    /// Streamed stores must be fenced before another thread sees the memory, even if the kernel panics.
+    struct Fence(Stores);
+    impl Drop for Fence {
+        #[inline]
+        fn drop(&mut self) {
+            if self.0 == Stores::Streaming {
+                #[cfg(target_arch = "x86_64")]
+                x86::finish_streaming();
+            }
+        }
+    }
+    let (launch, _fence) = (Launch { kernel, stores }, Fence(stores));
     // SAFETY: `Level::current` never exceeds what the processor reports.
     unsafe { Level::current().arch().dispatch(launch) };
-    #[cfg(target_arch = "x86_64")]
-    if stores == Stores::Streaming {
-        x86::finish_streaming();
-    }
 }
 
 /// As [`run`]. Each dtype gets a function of its own, since one for all would take minutes to compile.
-/// Scalar code gains little from that, and shares one.
+
 #[inline]
 pub fn run_typed(stores: Stores, dtype: DType, kernel: impl TypedKernel) {
     struct Typed<K, const INDEX: usize>(K);
     impl<K: TypedKernel, const INDEX: usize> Kernel for Typed<K, INDEX> {
         #[inline(always)]
         fn run<S: Simd>(self, vectors: Vectors<S>) {
-            if const { is_scalar::<S>() } {
+            if const { calls_apart::<S>() } {
                 for_any_dtype(self.0, vectors, DType::FLOATS[INDEX]);
             } else {
                 self.0.run(vectors, DType::FLOATS[INDEX]);
@@ -117,6 +124,9 @@ pub(crate) const fn register_bytes<S: Simd>() -> usize {
     size_of::<S::Register>()
 }
 
-const fn is_scalar<S: Simd>() -> bool {
-    register_bytes::<S>() < 16
+/// Whether to call loads, stores and whole kernels instead of inlining them. Scalar code has no instruction set to
+/// lose, and would double the time to compile. Unoptimised code gives each inlined copy stack of its own, until a
+/// thread's runs out.
+const fn calls_apart<S: Simd>() -> bool {
+    register_bytes::<S>() < 16 || cfg!(unoptimised)
 }

@@ -11,7 +11,7 @@ use super::{Vectors, register_bytes};
 pub struct Wide<S: Simd>(pub(crate) [Vector<S, f32>; 2]);
 
 impl<S: Simd> Clone for Wide<S> {
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     fn clone(&self) -> Self {
         *self
     }
@@ -24,13 +24,13 @@ impl<S: Simd> Vectors<S> {
     pub const LANES: usize = register_bytes::<S>() / 2;
 
     /// `value` in every lane.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn splat(self, value: f32) -> Wide<S> {
         Wide([value.splat(); 2])
     }
 
     /// 0, 1, 2 and so on.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn lane_numbers(self) -> Wide<S> {
         let numbers: [f32; 32] = std::array::from_fn(|lane| lane as f32);
         Wide([Vector::load(&numbers), Vector::load(&numbers[Self::LANES / 2..])])
@@ -42,7 +42,7 @@ macro_rules! lanewise {
         impl<S: Simd> $trait for Wide<S> {
             type Output = Self;
 
-            #[inline(always)]
+            #[cfg_attr(not(unoptimised), inline(always))]
             fn $method(self, other: Self) -> Self {
                 Wide([self.0[0].$method(other.0[0]), self.0[1].$method(other.0[1])])
             }
@@ -51,7 +51,7 @@ macro_rules! lanewise {
         impl<S: Simd> $trait<f32> for Wide<S> {
             type Output = Self;
 
-            #[inline(always)]
+            #[cfg_attr(not(unoptimised), inline(always))]
             fn $method(self, other: f32) -> Self {
                 self.$method(Wide([other.splat(); 2]))
             }
@@ -65,7 +65,7 @@ lanewise!(Mul, mul);
 lanewise!(Div, div);
 
 impl<S: Simd> AddAssign for Wide<S> {
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;
     }
@@ -73,25 +73,25 @@ impl<S: Simd> AddAssign for Wide<S> {
 
 impl<S: Simd> Wide<S> {
     /// `self * factor + addend`.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
         Wide([self.0[0].mul_add(factor.0[0], addend.0[0]), self.0[1].mul_add(factor.0[1], addend.0[1])])
     }
 
     /// The larger of each pair of lanes. Whether a NaN wins depends on the processor.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn max(self, other: Self) -> Self {
         Wide([self.0[0].max(other.0[0]), self.0[1].max(other.0[1])])
     }
 
     /// `then` in the lanes where `self < limit`, and `otherwise` in the rest.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn if_below(self, limit: f32, then: Self, otherwise: Self) -> Self {
         self.if_less(Wide([limit.splat(); 2]), then, otherwise)
     }
 
     /// `then` in the lanes where `self < other`, and `otherwise` in the rest.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self {
         Wide([
             self.0[0].lt(other.0[0]).select(then.0[0], otherwise.0[0]),
@@ -100,7 +100,7 @@ impl<S: Simd> Wide<S> {
     }
 
     /// `then` in the lanes where `self == other`, and `otherwise` in the rest.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
         Wide([
             self.0[0].eq(other.0[0]).select(then.0[0], otherwise.0[0]),
@@ -109,25 +109,25 @@ impl<S: Simd> Wide<S> {
     }
 
     /// The square root of each lane.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn sqrt(self) -> Self {
         Wide([self.0[0].sqrt(), self.0[1].sqrt()])
     }
 
     /// The magnitude of each lane.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn abs(self) -> Self {
         Wide([self.0[0].abs(), self.0[1].abs()])
     }
 
     /// The sum of the lanes.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn sum(self) -> f32 {
         (self.0[0] + self.0[1]).reduce_add()
     }
 
     /// The largest lane.
-    #[inline(always)]
+    #[cfg_attr(not(unoptimised), inline(always))]
     pub fn largest(self) -> f32 {
         self.0[0].max(self.0[1]).reduce_max()
     }
