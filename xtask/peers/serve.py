@@ -82,7 +82,7 @@ class Peer:
         del outputs
         self.sets = itertools.cycle(zip(inputs, upstream, strict=True))
         self.repeats = 1
-        self.settled_ms: float | None = None
+        self.last_ms = 0.0
         for _ in range(3):
             self.repeats = min(math.ceil(SAMPLE_MS / self.wall_ms()), 2000)
 
@@ -98,15 +98,13 @@ class Peer:
         torch.get_device_module(self.device).synchronize(self.device)
 
     def wall_ms(self) -> float:
-        if self.settled_ms:
-            return self.settled_ms
-        self.run(1)
+        if self.last_ms > TIMED_ONCE_MS and self.device.type == "cpu":
+            return self.last_ms
+        self.run(0 if self.last_ms > SAMPLE_MS else 1)
         start = time.perf_counter()
         self.run(self.repeats)
-        step_ms = (time.perf_counter() - start) * 1e3 / self.repeats
-        if step_ms > TIMED_ONCE_MS:
-            self.settled_ms = step_ms
-        return step_ms
+        self.last_ms = (time.perf_counter() - start) * 1e3 / self.repeats
+        return self.last_ms
 
     def kernel_ms(self) -> float:
         """The sum of the kernels' own times, which forgives a peer its Python overhead."""

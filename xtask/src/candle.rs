@@ -20,6 +20,12 @@ pub fn lint_and_test() -> Result<()> {
     run(&mut build("test"))
 }
 
+/// Without building it, since cargo would look for our other crates in the registry.
+pub fn package() -> Result<()> {
+    let mut package = cargo(&["package", "--no-verify", "--exclude-lockfile", "--allow-dirty"]);
+    run(package.args(MANIFEST).args(["--target-dir", TARGET]))
+}
+
 /// A program that prints candle's time for the benchmark's chain of tiny ops.
 pub fn overhead(shape: &[usize]) -> Result<Command> {
     run(build("build").args(["--quiet", "--example", "overhead"]))?;

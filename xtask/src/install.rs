@@ -3,7 +3,10 @@
 use std::{fs, process::Command};
 
 use anyhow::{Result, ensure};
-use xtask::tools::{cargo, output, readme_example, root, run};
+use xtask::tools::{DEVICES, cargo, output, readme_example, root, run};
+
+const UNPUBLISHED: [&str; 5] =
+    ["xtask", DEVICES, "backfuse-tests", "backfuse-python", "backfuse-cann-stand-in"];
 
 pub fn check() -> Result<()> {
     let (folder, url) = (tempfile::tempdir()?, format!("file://{}", root().display()));
@@ -11,7 +14,9 @@ pub fn check() -> Result<()> {
     let quickly = ["--config=profile.dev.opt-level=0", "--config=profile.dev.debug=false"];
     let target = root().join("target/install");
     let mut package = cargo(&["package", "--workspace", "--locked", "--allow-dirty"]);
+    package.args(UNPUBLISHED.iter().flat_map(|name| ["--exclude", name]));
     run(package.args(quickly).arg("--target-dir").arg(&target))?;
+    xtask::candle::package()?;
 
     let user = folder.path().join("user");
     run(cargo(&["new", "--vcs=none"]).arg(&user))?;
@@ -19,6 +24,7 @@ pub fn check() -> Result<()> {
     // Lines that rustdoc hides are code all the same.
     let example = readme_example("rust")?.replace("\n# ", "\n");
     fs::write(user.join("src/main.rs"), format!("fn main() -> backfuse::Result<()> {{\n{example}}}\n"))?;
+    run(cargo(&["run"]).current_dir(&user))?;
     run(cargo(&["run", "--release"]).current_dir(&user))?;
 
     let mut install = cargo(&["install", "backfuse-finetune", "--locked", "--profile=quick", "--git", &url]);

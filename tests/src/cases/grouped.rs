@@ -147,8 +147,9 @@ impl Case for Grouped {
 
     /// Rows of one group, and the group before it, whose weight then gets no gradient.
     fn window(&self, at: f64) -> Option<Window> {
-        let group =
-            (part(self.sizes.len(), 1, at).start..self.sizes.len()).find(|&group| self.sizes[group] > 0)?;
+        let group = (0..self.sizes.len())
+            .filter(|&group| self.sizes[group] > 0)
+            .min_by_key(|group| group.abs_diff(part(self.sizes.len(), 1, at).start))?;
         let (own, cols, groups) =
             (part(self.sizes[group], 5, at), part(self.cols, 5, at), group.saturating_sub(1)..group + 1);
         let rows = self.start(group) + own.start..self.start(group) + own.end;

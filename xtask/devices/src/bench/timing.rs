@@ -20,26 +20,30 @@ pub struct Timer<F> {
     ctx: Context,
     step: F,
     repeats: usize,
+    last_ms: f64,
 }
 
 impl<F: FnMut() -> backfuse::Result<()>> Timer<F> {
     /// Warms up, and finds how many steps make a sample.
     pub fn new(ctx: Context, step: F) -> Result<Self> {
-        let mut timer = Timer { ctx, step, repeats: 1 };
+        let mut timer = Timer { ctx, step, repeats: 1, last_ms: 0.0 };
         for _ in 0..3 {
             timer.repeats = (SAMPLE_MS / timer.sample()?).ceil().clamp(1.0, 2000.0) as usize;
         }
         Ok(timer)
     }
 
-    /// Milliseconds per step. One step goes first, to refill the caches and wake the device.
+    /// Milliseconds per step. Before short steps goes one more, to refill the caches and wake the device.
     pub fn sample(&mut self) -> Result<f64> {
-        (self.step)()?;
+        if self.last_ms <= SAMPLE_MS {
+            (self.step)()?;
+        }
         self.ctx.synchronize()?;
         let start = Instant::now();
         (0..self.repeats).try_for_each(|_| (self.step)())?;
         self.ctx.synchronize()?;
-        Ok(start.elapsed().as_secs_f64() * 1e3 / self.repeats as f64)
+        self.last_ms = start.elapsed().as_secs_f64() * 1e3 / self.repeats as f64;
+        Ok(self.last_ms)
     }
 }
 
