@@ -57,7 +57,7 @@ impl ordered::Stream for Stream {
         self.id
     }
 
-    fn pool(&self) -> &'static Pool<Block> {
+    unsafe fn pool(&self) -> &'static Pool<Block> {
         &self.npu().pool
     }
 

@@ -88,37 +88,37 @@ impl FromStr for DType {
     }
 }
 
-/// A Rust type that a tensor can hold.
-pub trait Element: bytemuck::Pod + Send + Sync {
+/// A Rust type that a tensor can hold. `u8` is a truth value's byte.
+///
+/// Copies from a device take their length from the type, so no other can be one:
+///
+/// ```compile_fail,E0277
+/// # use backfuse_core::{DType, Element};
+/// #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+/// #[repr(C)]
+/// struct Wide([f32; 4]);
+///
+/// impl Element for Wide {
+///     const DTYPE: DType = DType::F32;
+/// }
+/// ```
+pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
     /// The matching run-time dtype.
     const DTYPE: DType;
 }
 
-impl Element for f32 {
-    const DTYPE: DType = DType::F32;
+mod sealed {
+    pub trait Sealed {}
 }
 
-impl Element for bf16 {
-    const DTYPE: DType = DType::Bf16;
+macro_rules! elements {
+    ($($type:ty: $dtype:ident),*) => {$(
+        impl sealed::Sealed for $type {}
+
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
 }
 
-impl Element for f16 {
-    const DTYPE: DType = DType::F16;
-}
-
-impl Element for i16 {
-    const DTYPE: DType = DType::I16;
-}
-
-impl Element for i32 {
-    const DTYPE: DType = DType::I32;
-}
-
-impl Element for i64 {
-    const DTYPE: DType = DType::I64;
-}
-
-/// A truth value's byte.
-impl Element for u8 {
-    const DTYPE: DType = DType::Bool;
-}
+elements!(f32: F32, bf16: Bf16, f16: F16, i16: I16, i32: I32, i64: I64, u8: Bool);

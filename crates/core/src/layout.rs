@@ -144,7 +144,8 @@ impl Layout {
         }
         let mut sliced = self.clone();
         sliced.shape[axis] = len;
-        if len > 0 {
+        // No storage bounds an empty view, whose offset could grow until it overflowed.
+        if !sliced.shape.contains(&0) {
             sliced.offset += start * self.strides[axis];
         }
         if len > 1 {

@@ -50,6 +50,8 @@ pub struct Usage {
     pub live: usize,
     /// The most held at once.
     pub peak: usize,
+    /// Freed, and kept for reuse.
+    pub idle: usize,
 }
 
 /// Freed blocks of type `B` by size. Dropping a `B` returns it to the system.
@@ -93,7 +95,7 @@ impl<B> Pool<B> {
         let reused = self.idle.lock().pop((queue, size));
         let block = reused.or_else(|| {
             // Shapes that never come back would otherwise pin their blocks for ever.
-            let Usage { live, peak } = self.usage();
+            let Usage { live, peak, .. } = self.usage();
             let (wanted, peak) = (live.saturating_add(size), peak.max(self.earlier_peak.load(Relaxed)));
             self.trim(peak.max(wanted).saturating_mul(2).saturating_sub(wanted));
             allocate(size).or_else(|| {
@@ -148,9 +150,9 @@ impl<B> Pool<B> {
         self.earlier_peak.fetch_max(self.peak.swap(self.live.load(Relaxed), Relaxed), Relaxed);
     }
 
-    /// What is handed out now, and the most that ever was.
+    /// What is handed out now, the most that ever was, and what is kept.
     pub fn usage(&self) -> Usage {
-        Usage { live: self.live.load(Relaxed), peak: self.peak.load(Relaxed) }
+        Usage { live: self.live.load(Relaxed), peak: self.peak.load(Relaxed), idle: self.idle.lock().bytes }
     }
 }
 
@@ -195,7 +197,7 @@ mod tests {
         for bytes in (1..2000).map(|step| step * 4096) {
             let ((), size) = pool.take(0, bytes, |_| Some(())).unwrap();
             pool.give(0, size, ());
-            assert!(pool.idle.lock().bytes <= 2 * pool.usage().peak);
+            assert!(pool.usage().idle <= 2 * pool.usage().peak);
         }
         assert_eq!(pool.usage().live, 0);
     }
@@ -206,6 +208,6 @@ mod tests {
         let ((), size) = pool.take(0, 4096, |_| Some(())).unwrap();
         pool.give(0, size, ());
         assert!(pool.take(0, 8192, |_| None).is_none());
-        assert_eq!((pool.idle.lock().bytes, pool.usage().live), (0, 0));
+        assert_eq!((pool.usage().idle, pool.usage().live), (0, 0));
     }
 }
