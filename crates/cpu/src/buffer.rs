@@ -7,11 +7,13 @@ use std::{
 };
 
 use backfuse_core::{
-    Error, Result,
+    Result,
     pool::{Mode, Pool, Usage},
 };
 use memmap2::{MmapMut, MmapRaw};
 use once_cell::sync::Lazy;
+
+use crate::room::{out_of_memory, require_room};
 
 /// Up to this, as for a loss or a step count, the bytes lie in the buffer itself and count as no memory.
 const LARGEST_INLINE: usize = 32;
@@ -42,7 +44,7 @@ impl Buffer {
                 [Mode::POISON; LARGEST_INLINE],
             )))));
         }
-        Buffer::allocate(bytes).ok_or_else(|| Error::OutOfMemory { device: "cpu".into(), bytes })
+        Buffer::allocate(bytes).ok_or_else(|| out_of_memory(bytes))
     }
 
     fn allocate(bytes: usize) -> Option<Buffer> {
@@ -122,6 +124,7 @@ fn smallest_pooled() -> usize {
 
 fn map_pages(bytes: usize) -> Option<MmapRaw> {
     let pages = MmapMut::map_anon(bytes).ok()?;
+    require_room(bytes).ok()?;
     // Only a hint: without huge pages, streaming kernels lose time to TLB misses.
     #[cfg(target_os = "linux")]
     let _ = pages.advise(memmap2::Advice::HugePage);

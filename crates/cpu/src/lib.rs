@@ -5,8 +5,10 @@ mod floats;
 mod matrix;
 pub mod parallel;
 pub mod product;
+mod room;
 pub mod simd;
 
 pub use buffer::{Buffer, release_idle, reset_peak, usage};
 pub use floats::{Floats, FloatsMut};
 pub use matrix::{Matrix, MatrixMut, convert};
+pub use room::{require_room, try_vec};

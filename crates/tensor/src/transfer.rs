@@ -1,6 +1,7 @@
 //! Moving numbers between Rust's slices and tensors.
 
 use backfuse_core::{DType, Element, Error, Result, Walk};
+use backfuse_cpu::try_vec;
 use half::{bf16, f16};
 
 use crate::{Backend, Context, Device, Tensor};
@@ -67,9 +68,14 @@ impl Tensor {
 
     /// As [`Tensor::to_vec`], widening any float dtype.
     pub fn to_f32_vec(&self) -> Result<Vec<f32>> {
+        fn widened<T: Element + Into<f32>>(tensor: &Tensor) -> Result<Vec<f32>> {
+            let (narrow, mut wide) = (tensor.to_vec::<T>()?, try_vec(tensor.numel())?);
+            wide.extend(narrow.into_iter().map(T::into));
+            Ok(wide)
+        }
         match self.dtype() {
-            DType::Bf16 => Ok(self.to_vec()?.into_iter().map(bf16::to_f32).collect()),
-            DType::F16 => Ok(self.to_vec()?.into_iter().map(f16::to_f32).collect()),
+            DType::Bf16 => widened::<bf16>(self),
+            DType::F16 => widened::<f16>(self),
             _ => self.to_vec(),
         }
     }
@@ -85,7 +91,9 @@ impl Tensor {
     /// The elements in row-major order, as bytes.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         fn bytes<T: Element>(tensor: &Tensor) -> Result<Vec<u8>> {
-            Ok(bytemuck::cast_slice(&tensor.to_vec::<T>()?).to_vec())
+            let (values, mut bytes) = (tensor.to_vec::<T>()?, try_vec(tensor.bytes())?);
+            bytes.extend_from_slice(bytemuck::cast_slice(&values));
+            Ok(bytes)
         }
         match self.dtype() {
             DType::F32 => bytes::<f32>(self),
@@ -105,13 +113,13 @@ impl Tensor {
 
     /// Makes `span` as long as the memory from the first element to the last.
     fn make_room<'a, T: Element>(&self, span: &'a mut Vec<T>) -> Result<&'a mut [u8]> {
-        *span = host_vec(self.layout().span())?;
+        *span = try_vec(self.layout().span())?;
         span.resize(self.layout().span(), T::zeroed());
         Ok(bytemuck::cast_slice_mut(span))
     }
 
     fn gather<T: Copy>(&self, span: &[T]) -> Result<Vec<T>> {
-        let mut values = host_vec(self.numel())?;
+        let mut values = try_vec(self.numel())?;
         match self.is_contiguous() {
             true => values.extend_from_slice(span),
             false => values.extend(
@@ -120,13 +128,4 @@ impl Tensor {
         }
         Ok(values)
     }
-}
-
-/// A broadcast view can be far larger than the memory behind it.
-fn host_vec<T>(len: usize) -> Result<Vec<T>> {
-    let mut values = Vec::new();
-    values
-        .try_reserve_exact(len)
-        .map_err(|_| Error::OutOfMemory { device: "cpu".into(), bytes: len * size_of::<T>() })?;
-    Ok(values)
 }

@@ -18,6 +18,7 @@ pub fn allocate(len: usize, dtype: DType) -> Result<CpuStorage> {
 
 /// Fresh pages are zero already, so they stay untouched until a kernel's threads write them.
 fn zeroed<T: Zeroable>(len: usize) -> Option<Vec<T>> {
+    backfuse_cpu::require_room(len.saturating_mul(size_of::<T>())).ok()?;
     let values = bytemuck::try_zeroed_vec(len).ok()?;
     #[cfg(target_os = "linux")]
     ask_for_huge_pages(&values);
