@@ -1,11 +1,16 @@
 //! CUDA graphs: queued work that is recorded once, and then launched as a whole.
 
-use std::sync::Arc;
+use std::{cell::Cell, sync::Arc};
 
 use backfuse_core::{Error, Result};
 use cudarc::driver::sys;
 
 use crate::{Gpu, Stream, gpu::During};
+
+thread_local! {
+    /// The stream that this thread is recording.
+    static RECORDING: Cell<Option<u64>> = const { Cell::new(None) };
+}
 
 /// Recorded work, ready to launch.
 pub struct Graph {
@@ -31,7 +36,7 @@ impl Graph {
         unsafe { sys::cuStreamBeginCapture_v2(stream.raw(), mode) }
             .result()
             .during("cuStreamBeginCapture")?;
-        let outcome = body(&stream);
+        let outcome = stream.take_turn(body);
         gpu.bind()?;
         // SAFETY: the stream is being captured, and the recording is destroyed once, after its last use.
         let made = unsafe {
@@ -55,6 +60,33 @@ impl Graph {
         self.gpu.bind()?;
         // SAFETY: the caller's promise.
         unsafe { sys::cuGraphLaunch(self.raw, stream.raw()) }.result().during("cuGraphLaunch")
+    }
+}
+
+impl Stream {
+    /// Requires that a recording thread uses only the stream that it records, and that nothing else uses that one.
+    /// Otherwise a graph would miss work, or use memory that nobody holds for it.
+    #[inline]
+    pub fn require_turn(&self) -> Result<()> {
+        if RECORDING.get() == self.is_for_recording().then_some(self.id) {
+            return Ok(());
+        }
+        let got = match self.is_for_recording() {
+            true => "from another thread's recording or an earlier one",
+            false => "from outside the recording",
+        };
+        Err(Error::argument("replay", "context", got, "the current one"))
+    }
+
+    fn take_turn<T>(self: &Arc<Stream>, body: impl FnOnce(&Arc<Stream>) -> T) -> T {
+        struct Leave(Option<u64>);
+        impl Drop for Leave {
+            fn drop(&mut self) {
+                RECORDING.set(self.0);
+            }
+        }
+        let _leave = Leave(RECORDING.replace(Some(self.id)));
+        body(self)
     }
 }
 

@@ -8,6 +8,7 @@ use backfuse_cuda::Stream;
 
 use crate::{
     Device, Tensor,
+    arena::Lease,
     storage::{Memory, Storage},
 };
 
@@ -59,8 +60,11 @@ impl Tensor {
     #[inline]
     pub fn address(&self, stream: &Arc<Stream>) -> Result<u64> {
         self.use_on(Device::Cuda(stream.gpu().ordinal()))?;
+        stream.require_turn()?;
         let start = match &self.storage.memory {
-            Memory::Cuda(buffer) if !stream.is_for_recording() => buffer.address_on(stream)?,
+            _ if stream.is_for_recording() => self.storage.address() as u64,
+            Memory::Cuda(buffer) => buffer.address_on(stream)?,
+            Memory::Foreign(memory) if let Some(lease) = Lease::of(memory) => lease.address_on(stream)?,
             _ => self.storage.address() as u64,
         };
         Ok(start + (self.layout().offset() * self.dtype().size()) as u64)

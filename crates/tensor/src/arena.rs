@@ -1,12 +1,12 @@
 //! The memory of a recorded graph's temporaries. Their addresses are fixed, so it must stay out of the pool.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{any::Any, collections::BTreeMap, sync::Arc};
 
-use backfuse_core::Result;
+use backfuse_core::{Error, Result};
 use backfuse_cuda::{Buffer, Stream};
 use parking_lot::Mutex;
 
-use crate::{Allocator, Device, ForeignMemory};
+use crate::{Allocator, Device, ForeignMemory, Lender};
 
 const ALIGNMENT: usize = 256;
 
@@ -22,19 +22,44 @@ struct Blocks {
     opened: usize,
     /// The length of each unused run of bytes, by its block and its start.
     free: BTreeMap<(usize, usize), usize>,
+    phase: Phase,
 }
 
-struct Lease {
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Phase {
+    #[default]
+    Rehearsal,
+    Recording,
+    Launched,
+}
+
+/// The allocator of one run of the work.
+struct Run {
+    arena: Arena,
+    stream: Arc<Stream>,
+    phase: Phase,
+}
+
+/// The memory of one tensor, which may outlive its run.
+pub struct Lease {
     arena: Arena,
     place: (usize, usize),
+    address: usize,
     bytes: usize,
+    phase: Phase,
 }
 
 impl Arena {
-    /// For one run of the work on `stream`.
-    pub fn allocator(&self, stream: &Arc<Stream>) -> Result<Arc<dyn Allocator>> {
-        self.0.lock().opened = 0;
-        self.order_for(stream).map(|()| Arc::new((self.clone(), stream.clone())) as _)
+    /// For one run of the work on `stream`. It ends any earlier one.
+    pub fn allocator(&self, stream: &Arc<Stream>, phase: Phase) -> Result<Arc<dyn Allocator>> {
+        self.enter(phase);
+        self.order_for(stream)
+            .map(|()| Arc::new(Run { arena: self.clone(), stream: stream.clone(), phase }) as _)
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        let mut blocks = self.0.lock();
+        (blocks.phase, blocks.opened) = (phase, 0);
     }
 
     pub fn order_for(&self, stream: &Arc<Stream>) -> Result<()> {
@@ -42,10 +67,14 @@ impl Arena {
     }
 }
 
-impl Allocator for (Arena, Arc<Stream>) {
+impl Allocator for Run {
     fn allocate(&self, device: Device, bytes: usize) -> Result<ForeignMemory> {
-        let ((arena, stream), bytes) = (self, bytes.max(1).next_multiple_of(ALIGNMENT));
+        let (Run { arena, stream, phase }, bytes) = (self, bytes.max(1).next_multiple_of(ALIGNMENT));
         let blocks = &mut *arena.0.lock();
+        // Each launch would overwrite the memory.
+        if blocks.phase != *phase {
+            return Err(Error::argument("replay", "context", "kept from an earlier run", "the current one"));
+        }
         let (len, place) = loop {
             let runs = blocks.free.range(..(blocks.opened, 0)).map(|(&place, &len)| (len, place));
             if let Some(tightest) = runs.filter(|&(len, _)| len >= bytes).min() {
@@ -62,10 +91,37 @@ impl Allocator for (Arena, Arc<Stream>) {
             blocks.free.insert((place.0, place.1 + bytes), len - bytes);
         }
         let address = blocks.all[place.0].address() as usize + place.1;
+        let lease = Arc::new(Lease { arena: arena.clone(), place, address, bytes, phase: *phase });
         // SAFETY: the lease keeps the block, and these bytes of it from everything else.
-        Ok(unsafe {
-            ForeignMemory::new(device, address, bytes, Lease { arena: arena.clone(), place, bytes })
-        })
+        Ok(unsafe { ForeignMemory::lent(device, bytes, lease) })
+    }
+}
+
+impl Lease {
+    #[inline]
+    pub fn of(memory: &ForeignMemory) -> Option<&Lease> {
+        (memory.lender.as_ref() as &dyn Any).downcast_ref()
+    }
+
+    /// For work that runs, rather than being recorded.
+    pub fn address_on(&self, stream: &Arc<Stream>) -> Result<u64> {
+        let blocks = self.arena.0.lock();
+        // It holds nothing yet, and kernels trust some tensors' content.
+        if self.phase == Phase::Recording && blocks.phase != Phase::Launched {
+            return Err(Error::argument(
+                "replay",
+                "tensor",
+                "from a recording that has not run",
+                "a computed one",
+            ));
+        }
+        blocks.all[self.place.0].address_on(stream).map(|_| self.address as u64)
+    }
+}
+
+impl Lender for Lease {
+    fn address(&self) -> usize {
+        self.address
     }
 }
 

@@ -166,6 +166,9 @@ impl Context {
     #[inline]
     pub fn empty(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
         let bytes = Layout::count(shape)? * dtype.size();
+        if let Backend::Cuda(stream) = &self.backend {
+            stream.require_turn()?;
+        }
         let memory = match (&self.allocator, &self.backend) {
             (Some(allocator), _) => {
                 Memory::Foreign(self.accept(allocator.allocate_for(self.device(), shape, dtype)?, bytes)?)

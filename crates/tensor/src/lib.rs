@@ -23,4 +23,4 @@ pub use saved::SavedTensor;
 pub use scalar::Scalar;
 pub use storage::{ForeignMemory, Lender};
 pub use tensor::Tensor;
-pub use watch::{Used, watch};
+pub use watch::{Used, UsedTensor, watch};

@@ -5,14 +5,19 @@ use std::sync::Arc;
 use backfuse_core::{Error, Result};
 use backfuse_cuda::{Graph, Stream};
 
-use crate::{Backend, Context, Device, Used, arena::Arena, watch};
+use crate::{
+    Backend, Context, Device, Used, UsedTensor,
+    arena::{Arena, Phase},
+    watch,
+};
 
 /// Runs the same ops on the same tensors again and again. On an NVIDIA card it records them as a CUDA graph, after
 /// which the host's part of a run is one launch. Other devices just run them.
 ///
 /// So each body must queue what the first did. It takes all that changes from tensors made outside it, and leaves
 /// its results in such tensors, main gradients among them. It cannot move data to or from the host. The memory of
-/// its temporaries, and every tensor that it uses, is held until the `Replay` is dropped.
+/// its temporaries, and every tensor that it uses, is held until the `Replay` is dropped. Its ops must run on the
+/// calling thread, in the [`Context::current`] of that run.
 #[derive(Default)]
 pub struct Replay(Stage);
 
@@ -40,10 +45,13 @@ impl Replay {
     ) -> Result<(), E> {
         let ctx = Context::current(device)?;
         let Backend::Cuda(stream) = ctx.backend() else { return body() };
+        if stream.is_for_recording() {
+            return Err(Error::argument("replay", "body", "running another `Replay`", "plain ops").into());
+        }
         let mut recording = match std::mem::take(&mut self.0) {
             Stage::New => {
                 let arena = Arena::default();
-                ctx.clone().with_allocator(arena.allocator(stream)?).scope(body)?;
+                ctx.clone().with_allocator(arena.allocator(stream, Phase::Rehearsal)?).scope(body)?;
                 self.0 = Stage::Rehearsed(arena);
                 return Ok(());
             }
@@ -62,7 +70,7 @@ impl Recording {
         arena: Arena,
         body: impl FnOnce() -> Result<(), E>,
     ) -> Result<Recording, E> {
-        let allocator = arena.allocator(stream)?;
+        let allocator = arena.allocator(stream, Phase::Recording)?;
         let (graph, used) = watch(|| {
             Graph::record(stream.gpu(), |recorder| {
                 Context::new(Backend::Cuda(recorder.clone())).with_allocator(allocator).scope(body)
@@ -73,7 +81,7 @@ impl Recording {
 
     fn launch(&mut self, stream: &Arc<Stream>) -> Result<()> {
         self.arena.order_for(stream)?;
-        for Used { tensor, is_written } in &self.used {
+        for Used { tensor: UsedTensor(tensor), is_written } in &self.used {
             match tensor.device() {
                 Device::Cuda(_) if *is_written => drop(tensor.address_mut(stream)?),
                 Device::Cuda(_) => drop(tensor.address(stream)?),
@@ -88,6 +96,6 @@ impl Recording {
             }
         }
         // SAFETY: the work uses only the arena and these tensors, which are held, and have just been ordered.
-        unsafe { self.graph.launch(stream) }
+        unsafe { self.graph.launch(stream) }.map(|()| self.arena.enter(Phase::Launched))
     }
 }

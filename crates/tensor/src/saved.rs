@@ -29,8 +29,13 @@ pub struct SavedTensor(Kept);
 
 #[derive(Clone)]
 enum Kept {
-    Value { tensor: Tensor, version: u64 },
+    Value {
+        tensor: Tensor,
+        version: u64,
+    },
     Recipe(Box<(Recipe, Layout)>),
+    /// Only to be checked.
+    Sealed(Box<SavedTensor>),
 }
 
 impl Tensor {
@@ -91,6 +96,7 @@ impl SavedTensor {
                 found: tensor.version(),
             }),
             Kept::Recipe(kept) => kept.0.inputs.iter().try_for_each(|input| input.check(op)),
+            Kept::Sealed(saved) => saved.check(op),
         }
     }
 
@@ -100,13 +106,19 @@ impl SavedTensor {
         match &self.0 {
             Kept::Value { tensor, .. } => self.check(op).map(|()| tensor.clone()),
             Kept::Recipe(kept) => kept.0.run(ctx, op)?.with_layout(kept.1.clone()),
+            Kept::Sealed(_) => Err(Error::argument(op, "saved", "from a watch", "one from `Tensor::save`")),
         }
+    }
+
+    pub(crate) fn sealed(self) -> SavedTensor {
+        SavedTensor(Kept::Sealed(Box::new(self)))
     }
 
     fn depth(&self) -> usize {
         match &self.0 {
             Kept::Value { tensor, .. } => tensor.storage.recipe.get().map_or(0, |recipe| recipe.depth),
             Kept::Recipe(kept) => kept.0.depth,
+            Kept::Sealed(saved) => saved.depth(),
         }
     }
 }
@@ -115,7 +127,8 @@ impl Recipe {
     fn run(&self, ctx: &Context, op: &'static str) -> Result<Tensor> {
         let inputs = self.inputs.iter().map(|input| input.get(ctx, op)).collect::<Result<Vec<_>>>()?;
         let tensor = (self.compute)(ctx, &inputs)?;
-        if *tensor.layout() != self.layout || tensor.dtype() != self.dtype {
+        // Borrowed memory may lack the alignment that forward found.
+        if *tensor.layout() != self.layout || tensor.dtype() != self.dtype || tensor.storage.borrowed {
             return Err(Error::argument(
                 op,
                 "recipe",

@@ -3,10 +3,11 @@
 use std::{
     cell::{Cell, RefCell},
     collections::HashMap,
+    fmt,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use crate::Tensor;
+use crate::{SavedTensor, Tensor};
 
 /// How many watches may begin within an outermost one before their numbers could be another thread's.
 const NUMBERS_EACH: u64 = 1 << 24;
@@ -26,9 +27,25 @@ thread_local! {
 /// A tensor that was made before the work that used it.
 pub struct Used {
     /// One view of its memory.
-    pub tensor: Tensor,
+    pub tensor: UsedTensor,
     /// Whether the work wrote to that memory.
     pub is_written: bool,
+}
+
+/// Gives no access to the memory, which may hold indices that an op keeps private because its kernels trust them.
+pub struct UsedTensor(pub(crate) Tensor);
+
+impl UsedTensor {
+    /// As [`Tensor::save`], but the result can only be checked.
+    pub fn save(&self) -> SavedTensor {
+        self.0.save().sealed()
+    }
+}
+
+impl fmt::Debug for UsedTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
 }
 
 /// Runs `body`, and lists the memory from outside it that its ops read or wrote on this thread.
@@ -72,9 +89,25 @@ impl Tensor {
         let is_older = |watch: &&mut Watch| !(watch.number..=latest()).contains(&self.storage.made_in);
         WATCHES.with_borrow_mut(|watches| {
             for watch in watches.iter_mut().filter(is_older) {
-                let first = || Used { tensor: self.clone(), is_written };
+                let first = || Used { tensor: UsedTensor(self.clone()), is_written };
                 watch.used.entry(self.storage.as_ptr().addr()).or_insert_with(first).is_written |= is_written;
             }
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Context, Device, Error};
+
+    #[test]
+    fn what_a_watch_saw_can_be_checked_but_not_reached() {
+        let private = Tensor::from_slice(&[7i32], &[1], Device::Cpu).unwrap();
+        let seen = watch(|| private.to_vec::<i32>()).1[0].tensor.save();
+        assert_eq!(seen.check("test"), Ok(()));
+        assert!(seen.get(&Context::current(Device::Cpu).unwrap(), "test").is_err());
+        private.mark_written();
+        assert!(matches!(seen.check("test"), Err(Error::Modified { .. })));
     }
 }
