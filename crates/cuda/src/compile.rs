@@ -1,12 +1,8 @@
 //! Compiling device code with NVRTC, through a cache on disk.
 
 use std::{
-    env,
     ffi::{CStr, CString},
-    fs,
     hash::{Hash, Hasher},
-    io::Write,
-    path::{Path, PathBuf},
 };
 
 use backfuse_core::{DType, Error, Result};
@@ -14,7 +10,7 @@ use cudarc::nvrtc::{result, result::NvrtcError, sys};
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::libraries;
+use crate::{cache, libraries};
 
 /// Put before every source.
 const SHARED_HEADERS: [(&str, &str); 4] = [
@@ -86,15 +82,7 @@ impl Program {
         let (text, options) =
             (self.text(), [target.as_str(), "--std=c++17", "--device-as-default-execution-space"]);
         let key = xxh3_128(format!("{:?} {options:?} {text}", nvrtc_version()?).as_bytes());
-        let path = cache_folder().map(|folder| folder.join(format!("{key:032x}.cubin")));
-        if let Some(cubin) = path.as_deref().and_then(read_cached) {
-            return Ok(cubin);
-        }
-        let cubin = run_nvrtc(text, &options)?;
-        if let Some(Err(error)) = path.map(|path| write_cached(&path, &cubin)) {
-            tracing::warn!(%error, "the kernel cache cannot be written, so kernels compile on every start");
-        }
-        Ok(cubin)
+        cache::get_or_compile(key, || run_nvrtc(text, &options))
     }
 
     fn text(&self) -> String {
@@ -106,27 +94,6 @@ impl Program {
         let headers = SHARED_HEADERS.iter().map(file);
         headers.chain(self.constants.iter().map(constant)).chain(self.source.0.iter().map(file)).collect()
     }
-}
-
-fn cache_folder() -> Option<PathBuf> {
-    env::var_os("BACKFUSE_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("backfuse")))
-}
-
-/// A cached file is a cubin followed by its hash. The driver trusts a cubin, so damage must be found here.
-fn read_cached(path: &Path) -> Option<Vec<u8>> {
-    let file = fs::read(path).ok()?;
-    let (cubin, hash) = file.split_last_chunk()?;
-    (xxh3_128(cubin) == u128::from_le_bytes(*hash)).then(|| cubin.to_vec())
-}
-
-fn write_cached(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(cubin)?;
-    file.write_all(&xxh3_128(cubin).to_le_bytes())?;
-    file.persist(path)?;
-    Ok(())
 }
 
 fn failure(message: impl ToString) -> Error {
@@ -161,23 +128,5 @@ fn run_nvrtc(text: String, options: &[&str]) -> Result<Vec<u8>> {
         });
         result::destroy_program(program).map_err(failure)?;
         cubin
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_damaged_cache_entry_is_not_used() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("new/entry.cubin");
-        write_cached(&path, b"machine code").unwrap();
-        assert_eq!(read_cached(&path).unwrap(), b"machine code");
-        let whole = fs::read(&path).unwrap();
-        for damaged in [&whole[1..], &whole[..whole.len() - 1], &[]] {
-            fs::write(&path, damaged).unwrap();
-            assert_eq!(read_cached(&path), None);
-        }
     }
 }

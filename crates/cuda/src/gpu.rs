@@ -17,6 +17,9 @@ use crate::{Stream, blas::Blas, buffer::Block, fault::FaultRecord, launch::Funct
 /// The oldest architecture with bf16 tensor cores and asynchronous copies.
 const OLDEST_ARCH: u32 = 80;
 
+/// CUDA 12.0, as drivers number it. `cudarc` would panic at the first call that an older one lacks.
+const OLDEST_DRIVER: i32 = 12_000;
+
 /// What launch plans need to know of a card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Specs {
@@ -97,6 +100,13 @@ impl Gpu {
     }
 
     fn open(ordinal: usize) -> Result<Gpu> {
+        let mut driver = 0;
+        // SAFETY: it writes one integer.
+        unsafe { sys::cuDriverGetVersion(&mut driver) }.result().during("cuDriverGetVersion")?;
+        if driver < OLDEST_DRIVER {
+            let reason = format_args!("the driver is for CUDA {}, and 12 or later is needed", driver / 1000);
+            return Err(Error::unavailable("cuda", reason));
+        }
         let device = result::device::get(ordinal as i32).during("cuDeviceGet")?;
         // SAFETY: `device` came from the driver.
         let attribute =

@@ -4,6 +4,7 @@
 
 mod blas;
 mod buffer;
+mod cache;
 mod compile;
 mod fault;
 mod gpu;

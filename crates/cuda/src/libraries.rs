@@ -110,3 +110,14 @@ fn find(folder: &std::path::Path, pattern: &str) -> Vec<PathBuf> {
     let pattern = format!("{}/{pattern}", glob::Pattern::escape(&folder.to_string_lossy()));
     glob::glob(&pattern).into_iter().flatten().flatten().collect()
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_missing_library_is_an_error_that_says_what_was_tried_and_what_to_do() {
+        let error = super::load(&["libabsent.so.1"], "nvidia-absent", || false).unwrap_err().to_string();
+        let words =
+            ["libabsent.so.1", "/usr/local/cuda/lib64", "pip install nvidia-absent", "BACKFUSE_CUDA_LIBS"];
+        assert!(words.iter().all(|word| error.contains(word)), "{error}");
+    }
+}

@@ -84,7 +84,7 @@ impl Stream {
     /// Queues a copy from the host. The driver has read `bytes` by the time this returns.
     ///
     /// # Safety
-    /// `address` must have room for `bytes`, which must not be page-locked.
+    /// `address` must have room for `bytes`.
     pub unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
         // A graph would record the host's address, and read whatever lies there when it is replayed.
         if self.is_capturing()? {
@@ -96,8 +96,16 @@ impl Stream {
                 expected,
             ));
         }
-        // SAFETY: the caller's promise. The driver stages pageable memory before it returns.
-        unsafe { result::memcpy_htod_async(address, bytes, self.raw) }.during("cuMemcpyHtoDAsync")
+        let must_wait = is_page_locked(bytes)?;
+        // SAFETY: the caller's promise. The driver stages pageable memory before it returns, and we wait for any other.
+        unsafe {
+            result::memcpy_htod_async(address, bytes, self.raw).during("cuMemcpyHtoDAsync")?;
+            if must_wait {
+                result::stream::synchronize(self.raw).during("cuStreamSynchronize")
+            } else {
+                Ok(())
+            }
+        }
     }
 
     /// Copies to the host once the queued work is done.
@@ -112,6 +120,20 @@ impl Stream {
             result::stream::synchronize(self.raw).during("cuStreamSynchronize")
         }
     }
+}
+
+/// Whether the driver knows this memory, and so would read it only when the copy runs.
+fn is_page_locked(bytes: &[u8]) -> Result<bool> {
+    if bytes.is_empty() {
+        return Ok(false);
+    }
+    let (mut asked, mut kind) = (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0u32);
+    let mut answer = (&raw mut kind).cast();
+    // SAFETY: it writes one u32, which is 0 for memory that it does not know.
+    unsafe { sys::cuPointerGetAttributes(1, &mut asked, &mut answer, bytes.as_ptr() as u64) }
+        .result()
+        .during("cuPointerGetAttributes")?;
+    Ok(kind != 0)
 }
 
 impl Drop for Stream {

@@ -25,7 +25,10 @@ const PER_THREAD: usize = 2;
 /// The card, the handle, and the thread if the handle depends on it.
 type StreamKey = (usize, usize, Option<ThreadId>);
 
-/// Never emptied: a buffer from the library's pool, as in `Sequences`, refers to the stream that used it last.
+/// From this many on, those that nothing refers to are forgotten, since threads and devices may come and go.
+const MOST_STREAMS: usize = 256;
+
+/// A buffer from the library's pool, as in `Sequences`, refers to the stream that used it last.
 static STREAMS: LazyLock<Mutex<HashMap<StreamKey, Borrowed>>> = LazyLock::new(Mutex::default);
 
 struct Borrowed {
@@ -36,15 +39,18 @@ struct Borrowed {
 pub fn context(device: &CudaDevice) -> Result<Context> {
     let owner = device.cuda_stream();
     let (ordinal, raw) = (owner.context().ordinal(), owner.cu_stream() as usize);
-    let stream =
-        match STREAMS.lock().entry((ordinal, raw, (raw == PER_THREAD).then(|| thread::current().id()))) {
-            Entry::Occupied(known) => known.get().stream.clone(),
-            Entry::Vacant(place) => {
-                // SAFETY: candle uses the card's primary context, and the entry keeps the stream for ever.
-                let stream = unsafe { Stream::borrowed(Gpu::get(ordinal)?, raw) };
-                place.insert(Borrowed { stream, _owner: owner }).stream.clone()
-            }
-        };
+    let mut streams = STREAMS.lock();
+    if streams.len() >= MOST_STREAMS {
+        streams.retain(|_, known| Arc::strong_count(&known.stream) > 1);
+    }
+    let stream = match streams.entry((ordinal, raw, (raw == PER_THREAD).then(|| thread::current().id()))) {
+        Entry::Occupied(known) => known.get().stream.clone(),
+        Entry::Vacant(place) => {
+            // SAFETY: candle uses the card's primary context, and the entry keeps the stream while it has a user.
+            let stream = unsafe { Stream::borrowed(Gpu::get(ordinal)?, raw) };
+            place.insert(Borrowed { stream, _owner: owner }).stream.clone()
+        }
+    };
     Ok(Context::new(Backend::Cuda(stream)))
 }
 
