@@ -57,7 +57,7 @@ kinds! {
     MaybeOut: |array: Option<&'a Array<'a>>, launch| -> *const aclTensor {
         array.map_or(Ok(std::ptr::null()), |array| launch.write(array))
     }
-    Index: |indices: &'a Indices<'a>, launch| -> *const aclTensor { launch.read(indices.values()) }
+    Index: |indices: &'a Indices<'a>, launch| -> *const aclTensor { launch.read(&indices.checked()) }
     InList: |array: &'a Array<'a>, launch| -> *const aclTensorList {
         launch.descriptors.list_of_one(array.describe(false)?)
     }

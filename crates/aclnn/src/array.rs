@@ -1,7 +1,7 @@
 //! Arrays and their views.
 
 use backfuse_ascend::{launch::View, raw::types::*};
-use backfuse_tensor::{DType, Dims, Layout, Result, Tensor, dims};
+use backfuse_tensor::{DType, Dims, Error, Layout, Result, Tensor, dims};
 
 use crate::Queue;
 
@@ -130,7 +130,10 @@ impl<'a> Array<'a> {
 
     /// The same bytes as i32, of an array of 32 or 64 bits. The latter gains an axis with its low and high half.
     pub fn words(&self) -> Array<'a> {
-        self.reinterpreted(Element::Number(DType::I32))
+        match self.element.raw().1 {
+            4.. => self.reinterpreted(Element::Number(DType::I32)),
+            _ => self.with_layout(Err(Error::argument("aclnn", "array", "narrower", "32 or 64 bits"))),
+        }
     }
 
     pub(crate) fn reinterpreted(&self, element: Element) -> Array<'a> {

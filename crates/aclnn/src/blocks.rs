@@ -25,19 +25,21 @@ impl Queue<'_> {
 
     /// As [`Queue::blocks`], with at most `elements` in a block, or else one position.
     pub fn blocks_within(self, leading: &[usize], cost: usize, elements: usize) -> Vec<Block> {
-        Block::cover(
-            leading,
-            elements.min(*MOST_ELEMENTS).min(self.ctx.temporary_bytes() / BYTES_PER_ELEMENT) / cost.max(1),
-        )
+        let elements = elements.min(*MOST_ELEMENTS).min(self.ctx.temporary_bytes() / BYTES_PER_ELEMENT);
+        Block::cover(leading, elements.checked_div(cost).unwrap_or(usize::MAX))
     }
 }
 
 impl Block {
     fn cover(leading: &[usize], mut room: usize) -> Vec<Block> {
+        // No memory bounds the other axes of an empty tensor.
+        if leading.contains(&0) {
+            return Vec::new();
+        }
         let mut blocks = vec![Block(Vec::new())];
         for &len in leading.iter().rev() {
             let step = room.max(1);
-            let ranges = (0..len).step_by(step).map(|start| start..len.min(start + step));
+            let ranges = (0..len).step_by(step).map(|start| start..len.min(start.saturating_add(step)));
             let extend = |range: Range<usize>| {
                 blocks.iter().map(move |Block(inner)| {
                     Block([range.clone()].into_iter().chain(inner.clone()).collect())

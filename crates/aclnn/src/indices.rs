@@ -1,8 +1,8 @@
 //! Indices that are known to be in range, and the operators that follow them. Those check nothing themselves.
 
-use backfuse_tensor::{DType, Result, dims};
+use backfuse_tensor::{DType, Error, Result, Tensor, dims};
 
-use crate::{Array, Block, Queue, operators::*};
+use crate::{Array, Block, Queue, array::Element, operators::*};
 
 /// Integers from 0 to just below a limit. With a limit of 0 they are zeros, and are never followed.
 #[derive(Clone)]
@@ -10,12 +10,14 @@ pub struct Indices<'a> {
     /// i32 or i64.
     values: Array<'a>,
     limit: usize,
+    /// Of the values' memory, which anyone who has them can write.
+    version: Option<u64>,
 }
 
 impl<'a> Queue<'a> {
     /// 0, 1, 2 and so on.
     pub fn places(self, len: usize) -> Indices<'a> {
-        Indices { values: self.counting_in(len, DType::I64), limit: len }
+        Indices::new(self.counting_in(len, DType::I64), len)
     }
 }
 
@@ -23,7 +25,21 @@ impl<'a> Indices<'a> {
     /// # Safety
     /// `values` must be i32 or i64, at least 0 and below `limit`.
     pub unsafe fn trusted(values: Array<'a>, limit: usize) -> Indices<'a> {
-        Indices { values, limit }
+        Indices::new(values, limit)
+    }
+
+    fn new(values: Array<'a>, limit: usize) -> Indices<'a> {
+        Indices { version: values.memory.as_ref().ok().map(Tensor::version), values, limit }
+    }
+
+    /// The integers, which hold an error if they have been written since they were known to be in range.
+    pub(crate) fn checked(&self) -> Array<'a> {
+        self.values.clone().failed_if(match &self.values.memory {
+            Ok(tensor) if Some(tensor.version()) != self.version => {
+                Err(Error::argument("aclnn", "indices", "overwritten", "them as they were checked"))
+            }
+            _ => Ok(()),
+        })
     }
 
     /// The integers.
@@ -33,27 +49,27 @@ impl<'a> Indices<'a> {
 
     /// As [`Array::reshape`].
     pub fn reshape(&self, shape: &[usize]) -> Indices<'a> {
-        Indices { values: self.values.reshape(shape), ..*self }
+        Indices::new(self.checked().reshape(shape), self.limit)
     }
 
     /// As [`Array::narrow`].
     pub fn narrow(&self, axis: usize, start: usize, len: usize) -> Indices<'a> {
-        Indices { values: self.values.narrow(axis, start, len), ..*self }
+        Indices::new(self.checked().narrow(axis, start, len), self.limit)
     }
 
     /// As [`Array::broadcast_to`].
     pub fn broadcast_to(&self, shape: &[usize]) -> Indices<'a> {
-        Indices { values: self.values.broadcast_to(shape), ..*self }
+        Indices::new(self.checked().broadcast_to(shape), self.limit)
     }
 
     /// As [`Array::block`].
     pub fn block(&self, block: &Block) -> Indices<'a> {
-        Indices { values: self.values.block(block), ..*self }
+        Indices::new(self.checked().block(block), self.limit)
     }
 
     /// As [`Array::rows`].
     pub fn rows(&self, rows: &Indices<'a>) -> Indices<'a> {
-        Indices { values: self.values.rows(rows), ..*self }
+        Indices::new(self.checked().rows(rows), self.limit)
     }
 
     /// Whether there is anything to follow along an axis of this length.
@@ -70,9 +86,12 @@ impl<'a> Indices<'a> {
 impl<'a> Array<'a> {
     /// These integers, with 0 for those that are not below `limit` or are negative; and which those were.
     pub fn within(&self, limit: usize) -> (Indices<'a>, Array<'a>) {
-        let (wide, zero) = (self.wide(), self.queue.constant(0usize, DType::I64));
+        // Always a copy, which no other thread can write between the test and the choice.
+        let wide =
+            if self.element == Element::Number(DType::I64) { self.copy() } else { self.cast(DType::I64) };
+        let zero = self.queue.constant(0usize, DType::I64);
         let is_outside = wide.is_below(&zero) | wide.is_above(limit as i64 - 1);
-        (Indices { values: is_outside.choose(zero, wide), limit }, is_outside)
+        (Indices::new(is_outside.choose(zero, wide), limit), is_outside)
     }
 
     /// Sorted along the last axis, which holds no NaN, and where each came from. Equal ones keep their order.
@@ -81,10 +100,7 @@ impl<'a> Array<'a> {
         let (values, places) =
             (queue.empty(self.shape(), input.dtype()), queue.empty(self.shape(), DType::I64));
         let outcome = values.update(|_| Sort::run(queue, &input, axis, descending, &values, &places));
-        (
-            values.failed_if(outcome.clone()),
-            Indices { values: places.failed_if(outcome), limit: self.shape()[axis] },
-        )
+        (values.failed_if(outcome.clone()), Indices::new(places.failed_if(outcome), self.shape()[axis]))
     }
 
     /// The positions of the first axis that `indices` name, in row-major order.
