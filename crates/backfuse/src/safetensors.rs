@@ -20,19 +20,17 @@
 use std::{
     fs,
     io::{self, Write},
-    ops::Deref,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{FileExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
-use memmap2::{Mmap, MmapOptions};
 use safetensors::{
-    Dtype, SafeTensorError, SafeTensors,
+    Dtype,
     tensor::{Metadata, TensorInfo},
 };
 use serde_json::{Map, json};
 
-use crate::{DType, Device, Tensor};
+use crate::{Context, DType, Device, Tensor};
 
 const STORED_AS: [(DType, Dtype); 7] = [
     (DType::F32, Dtype::F32),
@@ -46,6 +44,9 @@ const STORED_AS: [(DType, Dtype); 7] = [
 
 /// The header's entry that is not a tensor.
 const METADATA: &str = "__metadata__";
+
+/// The format's limit, in bytes.
+const LONGEST_HEADER: u64 = 100_000_000;
 
 /// Why a file could not be read or saved.
 #[derive(Debug, thiserror::Error)]
@@ -77,14 +78,15 @@ pub enum Error {
     Tensor(#[from] crate::Error),
 }
 
-/// An open file whose header has been checked. It may be replaced, but not written to, while it is open.
+/// An open file whose header has been checked. It is read rather than mapped, so that cutting it short while it is
+/// open gives an error and no signal.
 #[derive(Debug)]
 pub struct File {
     path: PathBuf,
     file: fs::File,
     header: Metadata,
     /// Where the first tensor starts.
-    start: usize,
+    start: u64,
 }
 
 impl File {
@@ -92,17 +94,22 @@ impl File {
     pub fn open(path: impl AsRef<Path>) -> Result<File, Error> {
         let path = path.as_ref();
         let file = fs::File::open(path).map_err(failure("reading", path))?;
-        // SAFETY: nobody writes to an open file, as this type's documentation requires.
-        let bytes = unsafe { Mmap::map(&file) }.map_err(failure("reading", path))?;
-        let (_, header) = SafeTensors::read_metadata(&bytes)
-            .and_then(|parsed| {
-                // The library's own sum can wrap around.
-                (parsed.1.data_len() < bytes.len())
-                    .ok_or(SafeTensorError::ValidationOverflow)
-                    .map(|()| parsed)
-            })
-            .map_err(|error| Error::Damaged { path: path.into(), reason: error.to_string() })?;
-        Ok(File { path: path.into(), start: bytes.len() - header.data_len(), file, header })
+        let (len, mut first) = (file.metadata().map_err(failure("reading", path))?.len(), [0; 8]);
+        let damaged = |reason| Error::Damaged { path: path.into(), reason };
+        read_at(&file, path, &mut first, 0)?;
+        let header_len = u64::from_le_bytes(first);
+        if header_len > LONGEST_HEADER.min(len) {
+            return Err(damaged(format!("it has {len} bytes, and claims a header of {header_len}")));
+        }
+        let mut text = vec![0; header_len as usize];
+        read_at(&file, path, &mut text, 8)?;
+        // Parsing also checks that the tensors follow each other, and have the sizes of their shapes.
+        let header: Metadata = serde_json::from_slice(&text).map_err(|error| damaged(error.to_string()))?;
+        let start = 8 + header_len;
+        match start.saturating_add(header.data_len() as u64) {
+            end if end == len => Ok(File { path: path.into(), file, header, start }),
+            end => Err(damaged(format!("it has {len} bytes, and its header describes {end}"))),
+        }
     }
 
     /// The tensors' names, in the order in which they are stored.
@@ -130,16 +137,27 @@ impl File {
                 dtype: info.dtype.to_string(),
             });
         };
-        Ok(Tensor::from_bytes(&self.bytes(name)?, &info.shape, dtype, device)?)
+        let host = Context::current(Device::Cpu)?.empty(&info.shape, dtype)?;
+        self.fill(host.write()?.bytes(), info)?;
+        // Truth values have yet to be checked.
+        if device == Device::Cpu && dtype != DType::Bool {
+            return Ok(host);
+        }
+        Ok(Tensor::from_bytes(host.read()?.bytes(), &info.shape, dtype, device)?)
     }
 
-    /// A tensor's stored bytes, without a copy.
-    pub fn bytes(&self, name: &str) -> Result<impl Deref<Target = [u8]>, Error> {
-        // Mapping each tensor by itself gives its pages back as soon as it has been used.
-        let ((first, end), mut range) = (self.info(name)?.data_offsets, MmapOptions::new());
-        range.offset((self.start + first) as u64).len(end - first).populate();
-        // SAFETY: as in `open`, which also found the range to lie within the file.
-        unsafe { range.map(&self.file) }.map_err(failure("reading", &self.path))
+    /// A tensor's stored bytes.
+    pub fn bytes(&self, name: &str) -> Result<Vec<u8>, Error> {
+        let (info, mut bytes) = (self.info(name)?, Vec::new());
+        let len = info.data_offsets.1 - info.data_offsets.0;
+        let too_long = |_| crate::Error::OutOfMemory { device: Device::Cpu.to_string(), bytes: len };
+        bytes.try_reserve_exact(len).map_err(too_long)?;
+        bytes.resize(len, 0);
+        self.fill(&mut bytes, info).map(|()| bytes)
+    }
+
+    fn fill(&self, bytes: &mut [u8], info: &TensorInfo) -> Result<(), Error> {
+        read_at(&self.file, &self.path, bytes, self.start + info.data_offsets.0 as u64)
     }
 
     fn info(&self, name: &str) -> Result<&TensorInfo, Error> {
@@ -161,12 +179,12 @@ pub fn save<'a>(
     for (name, tensor) in &tensors {
         let stored =
             STORED_AS.into_iter().find(|&(dtype, _)| dtype == tensor.dtype()).map(|(_, stored)| stored);
-        let info =
-            json!({"dtype": stored, "shape": tensor.shape(), "data_offsets": [end, end + tensor.bytes()]});
+        let offsets = [end, tensor.bytes().saturating_add(end)];
+        let info = json!({"dtype": stored, "shape": tensor.shape(), "data_offsets": offsets});
         if header.insert(name.as_ref().into(), info).is_some() {
             return Err(Error::Name(name.as_ref().into()));
         }
-        end += tensor.bytes();
+        end = offsets[1];
     }
     let mut header = json!(header).to_string().into_bytes();
     header.resize(header.len().next_multiple_of(8), b' ');
@@ -203,6 +221,13 @@ pub fn write_whole(
     partial.persist(path).map_err(|refused| failed(refused.error))?;
     // The new name is only durable once the folder is.
     fs::File::open(folder).and_then(|folder| folder.sync_all()).map_err(failed)
+}
+
+fn read_at(file: &fs::File, path: &Path, bytes: &mut [u8], offset: u64) -> Result<(), Error> {
+    file.read_exact_at(bytes, offset).map_err(|cause| match cause.kind() {
+        io::ErrorKind::UnexpectedEof => Error::Damaged { path: path.into(), reason: "it ends early".into() },
+        _ => failure("reading", path)(cause),
+    })
 }
 
 fn failure(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Error + Copy {

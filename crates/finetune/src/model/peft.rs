@@ -21,6 +21,9 @@ use crate::Source;
 const SETTINGS: &str = "adapter_config.json";
 const TENSORS: &str = "adapter_model.safetensors";
 
+/// What peft puts before a module's name.
+const ROOT: &str = "base_model.model";
+
 /// The key under which peft gives the experts' fused gate and up layer a rank and an alpha of its own.
 const GATE_UP_PATTERN: &str = r".*\.gate_up_proj";
 
@@ -108,6 +111,10 @@ impl Options {
 
     /// How `files` adapt `layer`, if they do.
     fn find(&self, layer: Layer, files: &Files) -> Option<(Adapted, Form)> {
+        // A configuration may claim millions of experts, whose names would take long to look up.
+        if !files.has_any(&format!("{ROOT}.{}.", layer.parent)) {
+            return None;
+        }
         let has = |module: &str| file_names(module).iter().any(|name| files.has(name));
         let present = BTreeSet::from_iter(
             layer.modules().filter(|(module, ..)| has(module)).map(|(_, _, part, _)| part),
@@ -135,7 +142,7 @@ impl Options {
 
 /// The names of a module's A and B.
 fn file_names(module: &str) -> [String; 2] {
-    ["A", "B"].map(|matrix| format!("base_model.model.{module}.lora_{matrix}.weight"))
+    ["A", "B"].map(|matrix| format!("{ROOT}.{module}.lora_{matrix}.weight"))
 }
 
 /// A layer's A and B.

@@ -83,6 +83,11 @@ impl Files {
         self.places.contains_key(name)
     }
 
+    /// Whether any tensor's name starts with `prefix`.
+    pub fn has_any(&self, prefix: &str) -> bool {
+        self.places.range(prefix.to_owned()..).next().is_some_and(|(name, _)| name.starts_with(prefix))
+    }
+
     /// From now on, the tensors that `is_ignored` names count as absent.
     pub fn ignore(&mut self, is_ignored: impl Fn(&str) -> bool) {
         self.places.retain(|name, _| !is_ignored(name));
@@ -90,7 +95,7 @@ impl Files {
 
     /// Whether two tensors have the same bytes.
     pub fn are_equal(&self, first: &str, second: &str) -> Result<bool> {
-        Ok(*self.file(first)?.bytes(first)? == *self.file(second)?.bytes(second)?)
+        Ok(self.file(first)?.bytes(first)? == self.file(second)?.bytes(second)?)
     }
 
     fn file(&self, name: &str) -> Result<&safetensors::File> {
@@ -128,7 +133,10 @@ impl Files {
             bail!("the model has no place for the tensor `{name}`");
         }
         let load = |tensor: Stored| Ok((tensor.name.clone(), self.assemble(&tensor, dtype, device)?));
-        tensors.into_iter().map(load).collect::<Result<_>>().map(Weights)
+        let weights = Weights(tensors.into_iter().map(load).collect::<Result<_>>()?);
+        // The blocks that the pieces passed through would hardly be used again.
+        Device::Cpu.release_idle_memory()?;
+        Ok(weights)
     }
 
     fn assemble(&self, Stored { shape, pieces, .. }: &Stored, dtype: DType, device: Device) -> Result<Var> {

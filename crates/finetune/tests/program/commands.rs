@@ -92,6 +92,21 @@ fn bad_input_is_explained_and_leaves_nothing_behind() {
 }
 
 #[test]
+fn sizes_beyond_the_data_take_all_of_it() {
+    let folder = tiny::workspace();
+    let config = tiny::with(tiny::config(), json!({"max_position_embeddings": 1 << 30}));
+    tiny::write_json(&folder.path().join("model/config.json"), &config);
+    fs::write(folder.path().join("text.txt"), &SAMPLE[..100]).unwrap();
+    let losses = [("fitting", 99, 1), ("absurd", 1 << 30, u64::MAX)].map(|(out, window, most)| {
+        let sizes = format!("--seq-len {window} --batch {most} --accumulate {most}");
+        backfuse(folder.path(), &format!("finetune {TINY} --device cpu --steps 2 {sizes} --out {out}"))
+            .unwrap();
+        logged_losses(&folder.path().join(out))
+    });
+    assert_eq!(losses[0], losses[1]);
+}
+
+#[test]
 fn the_rate_follows_the_schedules_of_transformers() {
     let folder = tiny::workspace();
     let schedules = [

@@ -166,6 +166,9 @@ fn a_configuration_that_is_not_implemented_is_refused_by_name() {
         ("llama", json!({"num_attention_heads": 0}), "num_attention_heads"),
         ("llama", json!({"num_hidden_layers": 4_000_000_000u32}), "num_hidden_layers"),
         ("llama", json!({"vocab_size": "many"}), "vocab_size"),
+        ("llama", json!({"vocab_size": 1u64 << 62}), "vocab_size"),
+        ("llama", json!({"hidden_size": 1u64 << 62}), "hidden_size"),
+        ("llama", json!({"intermediate_size": u64::MAX}), "intermediate_size"),
         ("llama", json!({"head_dim": 33}), "head_dim"),
         ("llama", json!({"pad_token_id": 256}), "pad_token_id"),
         ("qwen2", json!({"layer_types": ["full_attention", "sliding_attention"]}), "layer_types"),
@@ -214,6 +217,7 @@ fn an_adapter_that_is_not_implemented_is_refused_by_name() {
         (json!({"alpha_pattern": {"q_proj": 1}}), "alpha_pattern"),
         (json!({"a_later_variant": {"on": true}}), "a_later_variant"),
         (json!({"r": 0}), "`r` is 0"),
+        (json!({"r": u64::MAX}), "from 1 to 1048576"),
         (json!({"r": 5}), "has shape [4, 128]"),
     ] {
         tiny::write_json(&folder.join("adapter/adapter_config.json"), &with(saved.clone(), changes));
@@ -225,6 +229,30 @@ fn an_adapter_that_is_not_implemented_is_refused_by_name() {
     eval(folder, &format!("{TINY} --adapter adapter"));
     let error = backfuse(folder, &format!("finetune {TINY} --init-adapter adapter")).unwrap_err();
     assert!(error.contains("lora_dropout") && !folder.join("runs").exists(), "{error}");
+}
+
+#[test]
+fn an_adapter_that_is_cut_short_or_meets_an_absurd_model_is_explained() {
+    let config = tiny::config_of("qwen3_moe");
+    let workspace = tiny::workspace_of(&config);
+    let folder = workspace.path();
+    adapted(&config, Device::Cpu).save(&source(folder, "model"), &folder.join("adapter")).unwrap();
+    let fails = |named: &str| {
+        let error = backfuse(folder, &format!("eval {TINY} --adapter adapter")).unwrap_err();
+        assert!(error.contains(named), "{error}");
+    };
+    let absurd = with(config, json!({"num_hidden_layers": 4096, "num_experts": 2048}));
+    tiny::write_json(&folder.join("model/config.json"), &absurd);
+    fails("but the configuration implies");
+    for file in ["adapter_model.safetensors", "adapter_config.json"] {
+        std::fs::File::options()
+            .write(true)
+            .open(folder.join("adapter").join(file))
+            .unwrap()
+            .set_len(20)
+            .unwrap();
+        fails(file);
+    }
 }
 
 #[test]

@@ -57,6 +57,18 @@ fn a_file_that_its_header_does_not_describe_is_refused() {
 }
 
 #[test]
+fn a_file_that_is_cut_short_while_it_is_open_gives_an_error() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("open.safetensors");
+    save(&path, [("x", &Tensor::from_slice(&[1i32; 4096], &[4096], Device::Cpu).unwrap())], &[]).unwrap();
+    let file = File::open(&path).unwrap();
+    let earlier = file.bytes("x").unwrap();
+    fs::write(&path, "").unwrap();
+    assert!(matches!(file.read("x", Device::Cpu), Err(Error::Damaged { .. })));
+    assert_eq!(earlier, 1i32.to_le_bytes().repeat(4096));
+}
+
+#[test]
 fn a_failed_save_leaves_the_old_file_and_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
     let (path, plain) = (folder.path().join("kept.safetensors"), folder.path().join("plain"));
