@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use backfuse::*;
 use cudarc::driver::{result, sys};
 
-use crate::{alone_on_every_device, common::*};
+use crate::{alone_on_every_device, common::*, step::trainer};
 
 /// Hands out one block piece by piece.
 struct Arena {
@@ -35,53 +35,6 @@ impl Allocator for Arena {
         // SAFETY: pieces are disjoint, and the tests keep the arena longer than their tensors.
         Ok(unsafe { ForeignMemory::new(device, start, bytes, ()) })
     }
-}
-
-/// A step through every op, and the table that it trains.
-fn trainer(on: On) -> Result<(impl FnMut() -> Result<()>, Var)> {
-    let (table, weight) =
-        (on.randn(&[40, 64], 0, DType::Bf16).trainable()?, on.randn(&[64], 1, DType::Bf16).trainable()?);
-    let (ids, tables) = (on.ids(&[3, 1, 4, 1, 5, 9, 2, 6]), RopeTables::new(0..8, 64, 1e4, on.0)?);
-    let targets = on.ids(&[1, 4, 1, -100, 9, 2, 6, 5]);
-    let options = AdamWOptions { lr: on.tensor(&[0.05f32], &[]).into(), ..Default::default() };
-    let (mut optimiser, trained) = (AdamW::new(&[table.clone(), weight.clone()], options)?, table.clone());
-    let step = move || {
-        let x =
-            rms_norm(&embedding(&table, &ids)?, &weight, NormOptions::default())?.reshape(&[1, 1, 8, 64])?;
-        let (q, k) = rope(&x, &x, &tables)?;
-        let mixed = swiglu(&sdpa(&q, &k, &x, SdpaOptions::default())?, &x)?.reshape(&[8, 64])?;
-        let (gates, chosen) = route(&mixed.narrow(1, 0, 4)?, RouteOptions::top(2))?;
-        let (dispatch, experts) =
-            (Dispatch::new(&chosen, 4)?, weight.broadcast_to(&[4, 64, 64])?.scale(0.01)?);
-        let rows = grouped_matmul(
-            &permute_tokens(&mixed, &dispatch)?,
-            &experts,
-            Groups::Offsets(&dispatch.offsets),
-        )?;
-        let (mixed, _) = add_rms_norm(
-            &unpermute_tokens(&rows, &gates, &dispatch)?,
-            &mixed,
-            &weight,
-            NormOptions::default(),
-        )?;
-        let head = Head {
-            chunking: Chunking { most_tokens: Some(4), most_kept: Some(7), ..Chunking::default() },
-            ..Head::from(&table)
-        };
-        let fused = linear_cross_entropy(
-            &mixed,
-            head,
-            &targets,
-            XentOptions { label_smoothing: 0.1, ..XentOptions::default() },
-        )?;
-        cross_entropy(&mixed.linear(&table)?, &ids, XentOptions::default())?
-            .cast(DType::F32)?
-            .add(&fused)?
-            .backward()?;
-        optimiser.step()?;
-        optimiser.zero_grad()
-    };
-    Ok((step, trained))
 }
 
 fn after_three_steps(on: On) -> Result<Var> {
@@ -129,36 +82,6 @@ fn a_captured_step_replays() {
 }
 
 #[test]
-fn a_replay_does_what_running_again_does_and_holds_its_memory() {
-    alone_on_every_device(|on| {
-        let ((mut plain, expected), (mut step, table)) = (trainer(on)?, trainer(on)?);
-        let (mut replay, mut calls) = (Replay::default(), 0);
-        for _ in 0..5 {
-            let stale = table.mul(&table)?.sum()?;
-            plain()?;
-            replay.run(on.0, || (calls += 1, step()).1)?;
-            assert!(matches!(stale.backward(), Err(Error::Modified { .. })));
-            on.0.release_idle_memory()?;
-        }
-        assert_same_bits(table.value(), expected.value());
-        assert_eq!(calls, if matches!(on.0, Device::Cuda(_)) { 2 } else { 5 });
-        Ok(())
-    });
-}
-
-#[test]
-fn work_that_cannot_be_replayed_is_an_error_and_the_device_stays_usable() {
-    alone_on_every_device(|on| {
-        let mut replay = Replay::default();
-        let mut upload = || replay.run(on.0, || Tensor::from_slice(&[1.0f32], &[], on.0).map(drop));
-        upload()?;
-        assert_eq!(upload().is_err(), matches!(on.0, Device::Cuda(_)));
-        assert_close(on.full(&[2], 3.0, DType::F32).sum()?.value(), &[6.0]);
-        Ok(())
-    });
-}
-
-#[test]
 fn recomputing_keeps_less() {
     alone_on_every_device(|on| {
         let (x, weight) =
@@ -175,6 +98,29 @@ fn recomputing_keeps_less() {
         assert_eq!(kept(&|| layers([&x]))?, 8);
         assert_eq!(kept(&|| recompute_cheap(|| layers([&x])))?, 4);
         assert_eq!(kept(&|| checkpoint([&x], layers.clone()))?, 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_upload_from_page_locked_memory_has_ended_when_it_returns() {
+    alone_on_every_device(|on| {
+        let ctx = Context::current(on.0)?;
+        let Backend::Cuda(_) = ctx.backend() else { return Ok(()) };
+        // Keeps the stream busy, so that a copy which was only queued would read too late.
+        let busy = on.randn(&[4096, 4096], 0, DType::F32);
+        // SAFETY: the memory holds these elements, is written before it is read, and is freed once.
+        let uploaded = unsafe {
+            let pinned = result::malloc_host(4 << 20, 0).unwrap();
+            pinned.write_bytes(0, 4 << 20);
+            let values = std::slice::from_raw_parts_mut(pinned.cast::<f32>(), 1 << 20);
+            let _product = busy.matmul(&busy)?;
+            let uploaded = on.tensor(values, &[1 << 20]);
+            values.fill(1.0);
+            result::free_host(pinned).unwrap();
+            uploaded
+        };
+        assert_all(&uploaded, 0.0);
         Ok(())
     });
 }

@@ -2,11 +2,17 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/every_op.rs"]
+mod every_op;
 
 mod bad_indices;
 mod contexts;
 mod determinism;
+mod endurance;
 mod memory;
+mod replay;
+mod step;
+mod vast;
 
 use std::sync::{Mutex, PoisonError};
 

@@ -2,6 +2,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/every_op.rs"]
+mod every_op;
 
 mod attention;
 mod autograd;
@@ -12,6 +14,7 @@ mod harness;
 mod known_faults;
 mod layers;
 mod losses;
+mod npu_arrays;
 mod properties;
 mod recomputing;
 mod sharding;

@@ -100,3 +100,37 @@ fn functions_keep_their_tails_and_special_values() {
         Ok(())
     });
 }
+
+#[test]
+fn no_chain_of_views_overflows_or_leaves_the_storage() {
+    let (tensor, vast) = (On(Device::Cpu).tensor(&[1.0f32, 2.0], &[2]), 1 << 58);
+    for (shape, strides, offset) in [
+        (&[2][..], &[usize::MAX][..], 0),
+        (&[3], &[1 << 63], 0),
+        (&[1], &[1], usize::MAX),
+        (&[2], &[1], 1),
+        (&[2, 2], &[1], 0),
+        (&[1 << 32, 1 << 32], &[0, 0], 0),
+        (&[1; 9], &[0; 9], 0),
+    ] {
+        let view = Layout::strided(shape, strides, offset).and_then(|layout| tensor.with_layout(layout));
+        assert!(matches!(view, Err(Error::Argument { .. })), "{shape:?} {strides:?} {offset}");
+    }
+    assert!(Tensor::from_slice::<f32>(&[], &[1 << 32, 1 << 32], Device::Cpu).is_err());
+    let to_the_end = |empty: Tensor, _| empty.view(&[0, vast])?.narrow(1, vast - 1, 1);
+    let empty = tensor.narrow(0, 0, 0).and_then(|empty| (0..100).try_fold(empty, to_the_end));
+    assert_eq!(empty.and_then(|empty| empty.to_f32_vec()), Ok(Vec::new()));
+}
+
+#[test]
+fn a_recipe_cannot_swap_in_borrowed_memory() {
+    let (ctx, tensor) = (Context::current(Device::Cpu).unwrap(), On(Device::Cpu).tensor(&[1.0f32], &[1]));
+    tensor.recompute_with(&[], |_, _| {
+        let mut values = vec![1.0f32];
+        // SAFETY: the vector's heap block stays put until its owner drops it.
+        let memory =
+            unsafe { ForeignMemory::new(Device::Cpu, values.as_mut_ptr().expose_provenance(), 4, values) };
+        Tensor::from_foreign(memory, Layout::contiguous(&[1])?, DType::F32)
+    });
+    assert!(matches!(tensor.save().get(&ctx, "test"), Err(Error::Argument { argument: "recipe", .. })));
+}
