@@ -8,7 +8,7 @@ use backfuse_ascend::{
 };
 use backfuse_tensor::{DType, Result};
 
-use crate::{Array, Indices, array::Element};
+use crate::{Array, Indices, Vouched, array::Element};
 
 pub trait Kind {
     type Given<'a>;
@@ -58,6 +58,7 @@ kinds! {
         array.map_or(Ok(std::ptr::null()), |array| launch.write(array))
     }
     Index: |indices: &'a Indices<'a>, launch| -> *const aclTensor { launch.read(&indices.checked()) }
+    VouchedIndex: |indices: Vouched<'a>, launch| -> *const aclTensor { launch.read(&indices.0.checked()) }
     InList: |array: &'a Array<'a>, launch| -> *const aclTensorList {
         launch.descriptors.list_of_one(array.describe(false)?)
     }

@@ -14,6 +14,9 @@ pub struct Indices<'a> {
     version: Option<u64>,
 }
 
+/// Indices for a fused operator, whose other arguments say what is in range.
+pub struct Vouched<'a>(pub(crate) &'a Indices<'a>);
+
 impl<'a> Queue<'a> {
     /// 0, 1, 2 and so on.
     pub fn places(self, len: usize) -> Indices<'a> {
@@ -40,6 +43,12 @@ impl<'a> Indices<'a> {
             }
             _ => Ok(()),
         })
+    }
+
+    /// # Safety
+    /// They must be in range for the operator that is given them, and the ends of groups must not decrease.
+    pub unsafe fn vouched(&self) -> Vouched<'_> {
+        Vouched(self)
     }
 
     /// The integers.

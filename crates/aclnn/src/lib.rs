@@ -19,7 +19,7 @@ use backfuse_ascend::raw::Declaration;
 pub use arithmetic::Operand;
 pub use array::Array;
 pub use blocks::Block;
-pub use indices::Indices;
+pub use indices::{Indices, Vouched};
 pub use queue::Queue;
 
 /// Once CANN's runtime has loaded: a line for each library that is tried, and one for the operators that are missing.

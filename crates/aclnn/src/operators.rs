@@ -157,23 +157,23 @@ operators! {
         // `ends` must not decrease.
         pub GroupedMatmulV4(
             x: InList, weight: InList, bias: NoList = (), scale: NoList = (), offset: NoList = (),
-            antiquant_scale: NoList = (), antiquant_offset: NoList = (), per_token_scale: NoList = (), ends: Index,
-            activation_input: NoList = (), activation_scale: NoList = (), activation_offset: NoList = (),
-            split_item: Int = 3, group_type: Int, group_list_type: Int = 0, activation: Int = 0, out: OutList,
-            activation_out: NoList = (), scale_out: NoList = ()
+            antiquant_scale: NoList = (), antiquant_offset: NoList = (), per_token_scale: NoList = (),
+            ends: VouchedIndex, activation_input: NoList = (), activation_scale: NoList = (),
+            activation_offset: NoList = (), split_item: Int = 3, group_type: Int, group_list_type: Int = 0,
+            activation: Int = 0, out: OutList, activation_out: NoList = (), scale_out: NoList = ()
         );
         pub GroupedMatmulAdd(
-            x: In, upstream: In, ends: Index, sums: Out, transposes_x: Bool = true, transposes_upstream: Bool = false,
-            group_type: Int = 2
+            x: In, upstream: In, ends: VouchedIndex, sums: Out, transposes_x: Bool = true,
+            transposes_upstream: Bool = false, group_type: Int = 2
         );
     }
 
     Fused {
         // No label is ever ignored, since CANN 8.5 reads out of bounds at one.
         pub CrossEntropyLoss(
-            logits: In, target: Index, weight: NoTensor = (), reduction: Text = c"none", ignore_index: Int = -100,
-            smoothing: Double = 0.0, z_scale: Double = 0.0, returns_z_loss: Bool = false, loss: Out, log_probs: Out,
-            z_loss: Out, log_sum: Out
+            logits: In, target: VouchedIndex, weight: NoTensor = (), reduction: Text = c"none",
+            ignore_index: Int = -100, smoothing: Double = 0.0, z_scale: Double = 0.0, returns_z_loss: Bool = false,
+            loss: Out, log_probs: Out, z_loss: Out, log_sum: Out
         );
         pub RmsNorm(x: In, gain: In, eps: Double, y: Out, factors: Out);
         pub RmsNormGrad(upstream: In, x: In, factors: In, gain: In, grad_x: Out, grad_gain: Out);

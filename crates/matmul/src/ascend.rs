@@ -42,7 +42,9 @@ fn add_as_one_group(a: &Array<'_>, b: &Array<'_>, out: &Array<'_>, to: Destinati
         |block| {
             let (out, x) = (out.block(block), a.block(block).transpose(0, 1).dense());
             let sums = out.dense();
-            GroupedMatmulAdd::run(queue, &x, &b, &end, &sums.reshape(&[&[1], out.shape()].concat()))?;
+            // SAFETY: as above.
+            let end = unsafe { end.vouched() };
+            GroupedMatmulAdd::run(queue, &x, &b, end, &sums.reshape(&[&[1], out.shape()].concat()))?;
             if out.is_dense() { Ok(()) } else { out.assign(sums) }
         },
     )

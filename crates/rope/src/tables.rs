@@ -1,5 +1,6 @@
 //! The cosines and sines of tokens' positions.
 
+use backfuse_cpu::{require_room, try_vec};
 use backfuse_elementwise::{cast, copy};
 use backfuse_tensor::{Context, Device, Error, Layout, Result, Tensor};
 
@@ -143,9 +144,10 @@ impl Tables {
     ) -> Result<Tables> {
         let pairs = N * radians.len();
         let shape = [shape, &[2 * pairs]].concat();
-        let (count, mut cos, mut sin) = (Layout::count(&shape)?, Vec::new(), Vec::new());
-        let reserved = cos.try_reserve_exact(count).and(sin.try_reserve_exact(count));
-        reserved.map_err(|_| Error::OutOfMemory { device: "cpu".into(), bytes: count * 4 })?;
+        let count = Layout::count(&shape)?;
+        // For both at once, since neither is touched before the other is reserved.
+        require_room(2 * count * size_of::<f32>())?;
+        let (mut cos, mut sin) = (try_vec(count)?, try_vec(count)?);
         for coordinates in tokens {
             for angle in
                 coordinates.iter().flat_map(|&at| radians.iter().map(move |radians| at as f64 * radians))

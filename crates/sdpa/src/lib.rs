@@ -106,6 +106,8 @@ fn check_inputs(check: &Check, [q, k, v]: [&Tensor; 3]) -> Result<[usize; 4]> {
         check.require(fits, name, input, format_args!("a head size of at most {MAX_HEAD_SIZE}"))?;
         check.require(input.shape()[2] < TOKEN_LIMIT, name, input, "fewer than 2^30 tokens")?;
     }
+    // The CPU keeps a record for each.
+    check.require(batch < 1 << 24, "q", q, "a batch below 2^24")?;
     check.require(size > 0 || value_size == 0, "q", q, "a head size of at least 1")?;
     check.shape("k", k, &[batch, key_heads, keys, size])?;
     check.require(

@@ -29,7 +29,9 @@ pub fn forward(
 ) -> Result<(Tensor, Saved)> {
     let [first @ .., _, _, _, _] = needs;
     let ([.., weight, bias, a, b], needs_packed) = (needs, first.contains(&true));
-    let (packed, hidden, gate_up) = linear::forward_gated(ctx, x, gate_up, groups, first, Some(&GATE))?;
+    // SAFETY: the gate only computes with its two numbers.
+    let (packed, hidden, gate_up) =
+        unsafe { linear::forward_gated(ctx, x, gate_up, groups, first, Some(&GATE)) }?;
     let (input, needs_input) = (Input::Packed(&packed), [needs_packed, false]);
     let activated = match hidden {
         Some(hidden) => (hidden, crate::Saved::new(input, Options::SWIGLU, needs_input)?),

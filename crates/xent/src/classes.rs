@@ -54,7 +54,16 @@ impl Classes {
         let all = ctx
             .scope(|| group.all_gather(ctx, &Tensor::from_slice(&own, &[4], ctx.device())?)?.to_vec::<i64>());
         let ((_, targets, call), all) = (described?, all?);
-        let headers = all.as_chunks::<4>().0;
+        let (headers, rank) = (all.as_chunks::<4>().0, group.rank());
+        // Kernels take the width of this rank's rows from its header.
+        if headers.get(rank) != Some(&own) {
+            return Err(Error::argument(
+                op,
+                "sharding",
+                "a group that loses this rank's part",
+                "one that keeps it",
+            ));
+        }
 
         let refuse = |argument, expected: &str, is_wrong: &dyn Fn(&[i64; 4]) -> bool| {
             let refusal =
@@ -67,7 +76,7 @@ impl Classes {
             header[2] != own[2]
         })?;
         let counts: Vec<_> = headers.iter().map(|header| header[0] as usize).collect();
-        let classes = Classes::new(op, &counts, group.rank(), Some(group.clone()))?;
+        let classes = Classes::new(op, &counts, rank, Some(group.clone()))?;
         tokens::cpu::tally(op, &targets, classes.all, options.ignore_index, None)?;
         refuse("target", "the same targets on every rank", &|header| header[3] != own[3])?;
         Ok((call, classes))
@@ -79,7 +88,8 @@ impl Classes {
         rank: usize,
         group: Option<Arc<dyn Collectives>>,
     ) -> Result<Classes> {
-        let (first, all) = (counts[..rank].iter().sum::<usize>(), counts.iter().sum());
+        let [first, all] =
+            [&counts[..rank], counts].map(|counts| counts.iter().copied().fold(0, usize::saturating_add));
         if all >= MOST_CLASSES {
             return Err(Error::argument(op, "logits", format_args!("of {all} classes"), "fewer than 2^30"));
         }

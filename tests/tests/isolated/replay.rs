@@ -98,3 +98,20 @@ fn a_tensor_from_a_recording_serves_only_once_that_has_run() {
         Ok(())
     });
 }
+
+#[test]
+fn a_replay_does_not_follow_experts_that_were_overwritten() {
+    alone_on_every_device(|on| {
+        let (ctx, logits) = (Context::current(on.0)?, on.tensor(&[0.0f32, 1.0], &[1, 2]));
+        let ([weights, chosen], saved) = ops::moe::route::forward(&ctx, &logits, RouteOptions::top(1))?;
+        let mut replay = Replay::default();
+        let mut backward = || {
+            replay
+                .run(on.0, || ops::moe::route::backward(&Context::current(on.0)?, &saved, &weights).map(drop))
+        };
+        backward().and(backward())?;
+        elementwise::copy(&ctx, &chosen, &on.tensor(&[i32::MAX], &[]))?;
+        assert_eq!(backward().is_ok(), matches!(on.0, Device::Cuda(_)));
+        ctx.synchronize()
+    });
+}

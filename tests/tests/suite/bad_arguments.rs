@@ -68,6 +68,8 @@ fn sizes_beyond_the_machine_are_refused_and_the_device_goes_on() {
         assert_names(Var::full(&[1 << 40, 1 << 40], 0.0, DType::F32, on.0), ("tensor", "shape"));
         let vast = on.full(&[1], 1.0, DType::F32).broadcast_to(&[1 << 50])?;
         assert!(matches!(vast.value().to_f32_vec(), Err(Error::OutOfMemory { .. })));
+        let many = on.full(&[], 1.0, DType::Bf16).broadcast_to(&[1 << 30, 1, 1, 1])?;
+        assert_names(sdpa(&many, &many, &many, SdpaOptions::default()), ("sdpa", "q"));
         assert_all(on.full(&[2], 1.0, DType::F32).sum()?.value(), 2.0);
         Ok(())
     });

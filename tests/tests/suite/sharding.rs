@@ -154,3 +154,33 @@ fn nccl_with_one_rank_gives_the_unsharded_result() {
         Ok(())
     });
 }
+
+#[test]
+fn a_group_that_misreports_this_ranks_classes_is_refused() {
+    struct Inflating;
+    impl Collectives for Inflating {
+        fn rank(&self) -> usize {
+            0
+        }
+
+        fn size(&self) -> usize {
+            1
+        }
+
+        fn all_gather(&self, _: &Context, own: &Tensor) -> Result<Tensor> {
+            let mut header = own.to_vec::<i64>()?;
+            header[0] += 1000;
+            Tensor::from_slice(&header, &[1, header.len()], own.device())
+        }
+
+        fn all_reduce(&self, _: &Context, own: &Tensor) -> Result<Tensor> {
+            Ok(own.clone())
+        }
+    }
+    on_every_device(|on| {
+        let outcome =
+            cross_entropy(&on.full(&[1, 2], 0.0, DType::F32), &on.ids(&[0]), over(Arc::new(Inflating)));
+        crate::bad_arguments::assert_names(outcome, ("cross_entropy", "sharding"));
+        Ok(())
+    });
+}

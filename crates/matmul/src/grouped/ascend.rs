@@ -70,6 +70,8 @@ impl<'a> Product<'a> {
         let (queue, Product { left, right, ends, .. }) = (out.queue(), self);
         let (out_axis, right_axis) = (out.shape().len() - 1, right.shape().len() - 1);
         let (groups, width, cols) = (ends.values().numel(), left.shape()[1], out.shape()[out_axis]);
+        // SAFETY: `check_groups` made the ends rise within the rows, which are never cut.
+        let ends = unsafe { ends.vouched() };
         let halves = |len: usize| [(0, len / 2), (len / 2, len - len / 2)].into_iter();
         if cols > LONGEST_AXIS {
             return halves(cols).try_for_each(|(start, len)| {

@@ -50,13 +50,17 @@ pub fn forward(
     groups: Option<Groups<'_>>,
     needs: [bool; 5],
 ) -> Result<(Tensor, Saved)> {
-    forward_gated(ctx, x, layer, groups, needs, None).map(|(out, _, saved)| (out, saved))
+    // SAFETY: there is no gate.
+    unsafe { forward_gated(ctx, x, layer, groups, needs, None) }.map(|(out, _, saved)| (out, saved))
 }
 
 /// As [`forward`]. Where the product can do so at a gain, it also applies a `gate` made by [`with_gate`] to the two
 /// halves of each row of the result, and gives that second.
+///
+/// # Safety
+/// The gate's device code is launched, and must touch no memory.
 #[doc(hidden)]
-pub fn forward_gated(
+pub unsafe fn forward_gated(
     ctx: &Context,
     x: &Tensor,
     layer: &Layer<Tensor>,

@@ -30,7 +30,8 @@ KERNEL(THREADS) route(const __grid_constant__ Pass pass) {
         ranks[i] = i * 32 + lane < count ? rank(values[i]) : TAKEN;
     }
     const bool has_slot = lane < pass.top_k;
-    if (pass.upstream.first && has_slot) own = pass.experts[token * pass.top_k + lane];
+    // The caller has these too, and a replay does not check that they are unchanged.
+    if (pass.upstream.first && has_slot) own = min(u32(pass.experts[token * pass.top_k + lane]), u32(count - 1));
     for (int slot = 0; !pass.upstream.first && slot < pass.top_k; slot++) {
         int best = TAKEN, expert = count;
         UNROLL for (int i = 0; i < PER_LANE; i++) best = max(best, ranks[i]);

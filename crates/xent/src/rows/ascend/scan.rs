@@ -109,6 +109,9 @@ fn log_softmax<'a>(logits: &Array<'a>, targets: &Indices<'a>) -> Array<'a> {
     let (queue, rows) = (logits.queue(), &logits.shape()[..1]);
     let [losses, z_losses, log_sums] = [(); 3].map(|()| queue.empty(rows, DType::F32));
     queue.produce(logits.shape(), DType::F32, |out| {
-        CrossEntropyLoss::run(queue, logits, &targets.reshape(rows), &losses, out, &z_losses, &log_sums)
+        let targets = targets.reshape(rows);
+        // SAFETY: they are among the logits' classes.
+        let targets = unsafe { targets.vouched() };
+        CrossEntropyLoss::run(queue, logits, targets, &losses, out, &z_losses, &log_sums)
     })
 }
