@@ -4,6 +4,8 @@ use backfuse::{Context, DType, Device, Result, Tensor, ops::elementwise};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
+const PERIOD: usize = 65521;
+
 /// What an input holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fill {
@@ -63,6 +65,8 @@ pub struct Operand {
     pub main_grad: Option<f32>,
     /// If set, the integers that it holds in place of its fill.
     pub listed: Option<Vec<i64>>,
+    /// Whether its floats start again after a prime number of them. Drawing them all takes longer than most ops.
+    pub repeats: bool,
 }
 
 impl Operand {
@@ -75,6 +79,7 @@ impl Operand {
             differentiable: true,
             main_grad: None,
             listed: None,
+            repeats: false,
         }
     }
 
@@ -129,6 +134,14 @@ impl Operand {
     fn dense(&self, shape: &[usize], device: Device, seed: u64) -> Result<Tensor> {
         let (ctx, mut random) = (Context::current(device)?, Pcg64Mcg::seed_from_u64(seed));
         let count = shape.iter().product::<usize>();
+        if self.repeats && self.dtype.is_float() && count > PERIOD {
+            let (period, all) = (self.dense(&[PERIOD], device, seed)?, ctx.empty(&[count], self.dtype)?);
+            for start in (0..count).step_by(PERIOD) {
+                let len = PERIOD.min(count - start);
+                elementwise::copy(&ctx, &all.narrow(0, start, len)?, &period.narrow(0, 0, len)?)?;
+            }
+            return all.view(shape);
+        }
         let (listed, mut to_replace) = (self.listed.as_deref().unwrap_or_default(), count.div_ceil(2));
         let draw = |at: usize| match self.fill {
             _ if at < listed.len() => listed[at],

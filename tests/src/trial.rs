@@ -36,11 +36,15 @@ pub struct Instance {
 impl Trial {
     /// Makes the tensors. Unless the trial is varied, they lie as in a model.
     pub fn instance(&self, device: Device) -> Result<Instance> {
-        self.instance_with(device, Arrangement::TokenMajor)
+        self.make(device, Arrangement::TokenMajor, false)
     }
 
-    /// As [`Trial::instance`], where an unvaried trial's first input lies as `first` says.
-    pub fn instance_with(&self, device: Device, first: Arrangement) -> Result<Instance> {
+    /// As [`Trial::instance`], where the first input lies as `first` says, and large ones [repeat](Operand::repeats).
+    pub fn instance_to_time(&self, device: Device, first: Arrangement) -> Result<Instance> {
+        self.make(device, first, device == Device::Cpu)
+    }
+
+    fn make(&self, device: Device, first: Arrangement, repeats: bool) -> Result<Instance> {
         let (mut random, mut first) = (Pcg64Mcg::seed_from_u64(self.seed), Some(first));
         let mut make = |operand: &Operand| {
             let arrangement = if self.varied {
@@ -49,6 +53,7 @@ impl Trial {
                 first.take().unwrap_or(Arrangement::TokenMajor)
             };
             let frozen = self.varied && random.random_ratio(1, 5);
+            let operand = Operand { repeats, ..operand.clone() };
             Ok((operand.make(device, arrangement, random.random())?, operand.differentiable && !frozen))
         };
         let (operands, mut inputs) = (self.case.operands(), Vec::new());

@@ -42,6 +42,12 @@ def tracked(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.requires_grad]
 
 
+def upstream_for(output: Tensor) -> Tensor:
+    if output.dim() == 0:
+        return torch.ones_like(output)
+    return torch.empty_like(output).copy_(Maker(output.device, output.dtype).fixed(*output.shape))
+
+
 def laid_out(tensor: Tensor, layout: str) -> Tensor:
     """The same values, lying as `bench --layout` says."""
     values = tensor.detach()
@@ -75,10 +81,7 @@ class Peer:
         self.device = inputs[0][0].device
         outputs = as_tuple(function(*inputs[0]))
         self.fingerprint = outputs[0].detach().flatten()[:4096].float().clone()
-        upstream = [
-            [torch.randn_like(out) if out.dim() else torch.ones_like(out) for out in tracked(outputs)]
-            for _ in inputs
-        ]
+        upstream = [[upstream_for(out) for out in tracked(outputs)] for _ in inputs]
         del outputs
         self.sets = itertools.cycle(zip(inputs, upstream, strict=True))
         self.repeats = 1

@@ -1,6 +1,7 @@
 """What a benchmark supplies."""
 
 import importlib.util
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,9 @@ from torch import Tensor
 
 Function = Callable[..., Any]
 
+# On the CPU, random numbers start again after this many, since drawing them all takes longer than most ops.
+PERIOD = 65521
+
 
 @dataclass
 class Maker:
@@ -20,7 +24,14 @@ class Maker:
     dtype: torch.dtype
 
     def fixed(self, *shape: int) -> Tensor:
-        return torch.randn(shape, device=self.device, dtype=self.dtype)
+        count = math.prod(shape)
+        if self.device.type != "cpu" or count <= PERIOD:
+            return torch.randn(shape, device=self.device, dtype=self.dtype)
+        values = torch.empty(shape, dtype=self.dtype)
+        period, whole = torch.randn(PERIOD, dtype=self.dtype), count - count % PERIOD
+        values.view(-1)[:whole].view(-1, PERIOD).copy_(period)
+        values.view(-1)[whole:] = period[: count - whole]
+        return values
 
     def leaf(self, *shape: int) -> Tensor:
         return self.fixed(*shape).requires_grad_()

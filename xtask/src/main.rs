@@ -17,7 +17,7 @@ use xtask::{
 
 const ON_DEVICES: &str = "\
 These build backfuse first. Each takes --help:
-  run-parity, bench, chart, compile-kernels, plant-faults, check-headers, support, present";
+  run-parity, bench, chart, compile-kernels, check-compiles, plant-faults, check-headers, support, present";
 
 #[derive(Parser)]
 #[command(name = "cargo xtask", after_help = ON_DEVICES)]

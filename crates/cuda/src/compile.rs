@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{CStr, CString},
+    fmt,
     hash::{Hash, Hasher},
 };
 
@@ -27,8 +28,8 @@ pub const MATRIX_UNITS: (&str, &str) = ("matrix.cuh", include_str!("matrix.cuh")
 #[derive(Debug)]
 pub struct Source(pub &'static [(&'static str, &'static str)]);
 
-/// A source with values for its compile-time constants. None may depend on the number of tokens, so
-/// that a new batch size never waits for the compiler.
+/// A source with values for its compile-time constants. A call whose program depends on the number of tokens must
+/// [prepare](crate::Gpu::prepare) all that it may choose.
 #[derive(Clone, Debug)]
 pub struct Program {
     source: &'static Source,
@@ -48,6 +49,16 @@ impl PartialEq for Program {
 }
 
 impl Eq for Program {}
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.source.0.last().map_or("", |file| file.0))?;
+        self.constants.iter().try_for_each(|(name, value)| match value {
+            Constant::Number(number) => write!(f, " {name}={number}"),
+            Constant::Type(dtype) => write!(f, " {name}={dtype}"),
+        })
+    }
+}
 
 impl Hash for Program {
     fn hash<H: Hasher>(&self, state: &mut H) {

@@ -12,7 +12,7 @@ use backfuse_core::{
 use cudarc::driver::{DriverError, result, sys, sys::CUdevice_attribute as Attribute};
 use once_cell::sync::OnceCell;
 
-use crate::{Stream, blas::Blas, buffer::Block, fault::FaultRecord, launch::Functions, libraries};
+use crate::{Stream, blas::Blas, buffer::Block, fault::FaultRecord, libraries, modules::Functions};
 
 /// The oldest architecture with bf16 tensor cores and asynchronous copies.
 const OLDEST_ARCH: u32 = 80;

@@ -3,9 +3,7 @@
 use std::ffi::{CStr, c_void};
 
 use backfuse_core::{Error, Result};
-use cudarc::driver::{result, sys};
-use parking_lot::RwLock;
-use rustc_hash::FxHashMap;
+use cudarc::driver::sys;
 use smallvec::SmallVec;
 
 use crate::{FaultSite, Gpu, Program, Stream, gpu::During};
@@ -96,55 +94,7 @@ impl Arg for FaultSite {
     }
 }
 
-/// The programs loaded on one card. They are never unloaded.
-#[derive(Default)]
-pub(crate) struct Functions(RwLock<FxHashMap<Program, Module>>);
-
-struct Module {
-    raw: sys::CUmodule,
-    entries: Vec<(&'static CStr, sys::CUfunction)>,
-}
-
 impl Gpu {
-    fn function(
-        &self,
-        program: &Program,
-        entry: &'static CStr,
-        shared_memory: usize,
-    ) -> Result<sys::CUfunction> {
-        let loaded = self.functions.0.read().get(program).map(|module| {
-            (
-                module.raw,
-                module.entries.iter().find(|(name, _)| *name == entry).map(|&(_, function)| function),
-            )
-        });
-        let raw = match loaded {
-            Some((_, Some(function))) => return Ok(function),
-            Some((raw, None)) => raw,
-            None => {
-                let cubin = program.compile(self.specs().arch)?;
-                // SAFETY: the cubin is NVRTC's own output, or has passed the cache's check.
-                unsafe { result::module::load_data(cubin.as_ptr().cast()) }.during("cuModuleLoadData")?
-            }
-        };
-        // SAFETY: the module is never unloaded.
-        let function = unsafe {
-            let function = result::module::get_function(raw, entry.into()).during("cuModuleGetFunction")?;
-            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            sys::cuFuncSetAttribute(function, limit, shared_memory as i32)
-                .result()
-                .during("cuFuncSetAttribute")?;
-            function
-        };
-        let mut modules = self.functions.0.write();
-        modules
-            .entry(program.clone())
-            .or_insert(Module { raw, entries: Vec::new() })
-            .entries
-            .push((entry, function));
-        Ok(function)
-    }
-
     /// How many blocks of a kernel the card runs at once, or how many clusters if it has more than one in each.
     pub fn resident_groups(
         &self,

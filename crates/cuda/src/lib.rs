@@ -11,6 +11,7 @@ mod gpu;
 mod graph;
 mod launch;
 mod libraries;
+mod modules;
 mod nccl;
 mod stream;
 mod tensor_map;

@@ -1,6 +1,7 @@
 //! The tasks of `cargo xtask` that run backfuse. A bundle has this program under the name `xtask`.
 
 mod bench;
+mod compiles;
 mod faults;
 mod headers;
 mod kernels;
@@ -24,6 +25,8 @@ enum Task {
     Chart(bench::chart::Options),
     /// Compile every CUDA kernel with NVRTC, which needs no card
     CompileKernels(kernels::Options),
+    /// Check on a card that no new token count compiles a kernel
+    CheckCompiles(compiles::Options),
     /// Break CUDA kernels one at a time, and check that parity fails on the card
     PlantFaults,
     /// Compare our declarations of CANN with Huawei's headers, which needs no NPU
@@ -40,6 +43,7 @@ fn main() -> Result<()> {
         Task::Bench(options) => bench::run(&options).and_then(|()| Ok(backfuse::ascend::shutdown()?)),
         Task::Chart(options) => bench::chart::write(&options),
         Task::CompileKernels(options) => kernels::compile_all(&options),
+        Task::CheckCompiles(options) => compiles::run(&options),
         Task::PlantFaults => faults::run(),
         Task::CheckHeaders(options) => headers::run_check(&options),
         Task::Present => {

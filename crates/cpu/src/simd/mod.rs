@@ -72,7 +72,6 @@ pub fn run(stores: Stores, kernel: impl Kernel) {
 }
 
 /// As [`run`]. Each dtype gets a function of its own, since one for all would take minutes to compile.
-
 #[inline]
 pub fn run_typed(stores: Stores, dtype: DType, kernel: impl TypedKernel) {
     struct Typed<K, const INDEX: usize>(K);

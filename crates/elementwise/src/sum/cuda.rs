@@ -20,6 +20,12 @@ pub fn programs(dtype: DType) -> Vec<Program> {
     vec![program(dtype, DType::F32), program(DType::F32, dtype)]
 }
 
+/// A longer input takes more passes, with f32 sums between them.
+pub(super) fn prepare(stream: &Stream, input: DType, out: DType) -> Result<()> {
+    let passes = [[input, DType::F32], [DType::F32; 2], [DType::F32, out]];
+    stream.gpu().prepare(&program(input, out), || passes.map(|[from, to]| program(from, to)).into())
+}
+
 pub(super) fn run(stream: &Arc<Stream>, pass: Pass, input: &Tensor, sums: &Tensor) -> Result<()> {
     let parts = pass.outer * pass.parts();
     let (entry, blocks) = match pass.inner {

@@ -78,6 +78,9 @@ pub(crate) fn reduce(
     if input.numel() == 0 {
         return fill(ctx, &out, 0.0 * factor).map(|()| out);
     }
+    if let Backend::Cuda(stream) = ctx.backend() {
+        cuda::prepare(stream, input.dtype(), dtype)?;
+    }
     let mut lens = Dims::from(input.shape());
     let is_kept =
         |axis: usize| (axis + shape.len()).checked_sub(input.rank()).is_some_and(|axis| shape[axis] > 1);

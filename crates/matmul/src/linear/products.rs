@@ -49,11 +49,12 @@ impl Products<'_> {
             Backend::Cuda(stream) => {
                 let depth = second.map_or(0, |[left, _]| left.shape()[1]);
                 let can_gate = bias.is_none() && shape[1].is_multiple_of(grouped::cuda::GATED_MULTIPLE);
-                let ungrouped = self.groups.is_none().then_some(shape);
-                (
-                    grouped::cuda::suits_fusing(stream, left.dtype(), depth, ungrouped),
-                    gate.filter(|_| can_gate),
-                )
+                let (gate, ungrouped) = (gate.filter(|_| can_gate), self.groups.is_none().then_some(shape));
+                let can_fuse = grouped::cuda::suits_fusing(stream, left.dtype(), depth, ungrouped);
+                if !can_fuse && second.is_some() && ungrouped.is_some() {
+                    grouped::cuda::prepare_fusing(stream, right, depth, gate)?;
+                }
+                (can_fuse, gate)
             }
             Backend::Ascend(_) => (false, None),
         };

@@ -22,6 +22,12 @@ pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
 pub fn forward(ctx: &Context, stream: &Arc<Stream>, problem: &Problem<'_>, out: &Tensor) -> Result<Tensor> {
     let planes = 1 + usize::from(problem.has_bias());
     let statistics = ctx.empty(&[planes, problem.batch, problem.heads, problem.queries], DType::F32)?;
+    if hopper::takes_if_long(stream, problem) {
+        let gpu = stream.gpu();
+        gpu.prepare(&hopper::forward_program(problem, false), || {
+            vec![hopper::forward_program(problem, true), portable::forward_program(gpu.specs(), problem)]
+        })?;
+    }
     match hopper::takes(stream, problem) {
         true => hopper::forward(ctx, stream, problem, out, &statistics),
         false => portable::forward(stream, problem, out, &statistics),
@@ -36,11 +42,19 @@ pub fn backward(
     pass: &BackwardPass<'_>,
 ) -> Result<()> {
     let [grad_q, grad_k, grad_v] = pass.grads.each_ref().map(Option::is_some);
-    if !(hopper::takes(stream, problem) && hopper::can_map(&pass.upstream) && (grad_k || grad_v)) {
-        return portable::backward(ctx, stream, problem, pass, grad_k || grad_v).map(drop);
-    }
+    let suits_hopper =
+        hopper::takes_if_long(stream, problem) && hopper::can_map(&pass.upstream) && (grad_k || grad_v);
     // Hopper's kernel adds up q's gradient in no fixed order.
     let is_ordered = grad_q && (problem.deterministic || stream.gpu().is_deterministic());
+    if suits_hopper {
+        let program = |is_split| hopper::backward_program(problem, grad_q && !is_ordered, is_split);
+        stream.gpu().prepare(&program(problem.group() > 1), || {
+            [&portable::backward_programs(stream.gpu().specs(), problem)[..], &[program(false)]].concat()
+        })?;
+    }
+    if !(suits_hopper && hopper::takes(stream, problem)) {
+        return portable::backward(ctx, stream, problem, pass, grad_k || grad_v).map(drop);
+    }
     let expected = is_ordered.then(|| portable::backward(ctx, stream, problem, pass, false)).transpose()?;
     hopper::backward(ctx, stream, problem, pass, grad_q && !is_ordered, expected.as_ref())
 }

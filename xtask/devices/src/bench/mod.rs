@@ -42,6 +42,9 @@ pub struct Options {
     /// Seeds the draw
     #[arg(long, default_value_t = 0, requires = "draw")]
     seed: u64,
+    /// Only the drawn cases with these numbers, counted from 0
+    #[arg(long, value_name = "N,..", value_delimiter = ',', requires = "draw")]
+    case: Vec<usize>,
     /// Also time PyTorch eager, torch.compile, Liger-Kernel and candle, or torch_npu on an NPU
     #[arg(long)]
     peers: bool,
@@ -93,9 +96,9 @@ pub fn run(options: &Options) -> Result<()> {
 fn jobs(options: &Options, device: Device) -> Vec<Job> {
     let ops = Vec::from_iter(options.selection.ops().filter(|op| !op.axes.is_empty()));
     if let Some(count) = options.draw {
-        return draw::jobs(&ops, options.selection.dtypes(&DType::FLOATS), device, options.seed)
-            .take(count)
-            .collect();
+        let drawn = draw::jobs(&ops, options.selection.dtypes(&DType::FLOATS), device, options.seed);
+        let is_chosen = |number: &usize| options.case.is_empty() || options.case.contains(number);
+        return (0..count).zip(drawn).filter(|(number, _)| is_chosen(number)).map(|(_, job)| job).collect();
     }
     let usual: &[_] = if device == Device::Cpu { &[DType::F32, DType::Bf16] } else { &[DType::Bf16] };
     let (given, mut jobs) = (Vec::from_iter(options.shape.iter().map(|shape| &**shape)), Vec::new());
@@ -116,7 +119,7 @@ fn measure(job: Job, device: Device, peers: Option<&mut Peers>) -> Result<Row> {
     let (benchmark, Manner { layout, forward, .. }) = (job.benchmark()?, job.manner);
     let Benchmark { case, bytes, flops, forward_flops } = &benchmark;
     let first = layout.arrangement(&case.operands()[0]);
-    let instance = |seed| Trial { case: case.clone(), seed, varied: false }.instance_with(device, first);
+    let instance = |seed| Trial { case: case.clone(), seed, varied: false }.instance_to_time(device, first);
     let worst = Worst::of(&instance(0)?.compare_windows()?);
     ensure!(worst.passes(), "{case:?} is wrong, so it is not timed: {worst}");
 

@@ -4,7 +4,7 @@ use backfuse_cuda::{Arg, Grid, MATRIX_UNITS, Program, Source, Specs, Stream, Ten
 use backfuse_elementwise::{contiguous, fill};
 use backfuse_tensor::{Context, DType, Result, Tensor};
 
-use super::{Form, Groups, OP, Pass, bad_group};
+use super::{Form, Groups, OP, Pass, bad_group, has_dense_columns};
 
 pub(crate) const GROUPS: (&str, &str) = ("groups.cuh", include_str!("groups.cuh"));
 pub(crate) const SLAB: (&str, &str) = ("slab.cuh", include_str!("slab.cuh"));
@@ -102,6 +102,21 @@ pub(crate) fn suits_fusing(
         rows.max(cols) < 1 << 30 && 4 * rows * cols >= 3 * slots * tile[0] * tile[1]
     };
     second <= DEEPEST_SECOND && ungrouped.is_none_or(fills_the_card)
+}
+
+/// Loads what an ungrouped product with a second one takes, once it has the rows to fill the card.
+pub(crate) fn prepare_fusing(
+    stream: &Stream,
+    right: &Tensor,
+    second: usize,
+    gate: Option<&'static Source>,
+) -> Result<()> {
+    let form = if has_dense_columns(right) { Form::RowsTransposed } else { Form::Rows };
+    let plan = Plan::new(stream.gpu().specs(), form, right.dtype(), None, second, gate);
+    match suits_fusing(stream, right.dtype(), second, None) {
+        true => stream.gpu().prepare(&plan.program, Vec::new),
+        false => Ok(()),
+    }
 }
 
 /// Checks the groups and numbers the tiles of `program`'s `Problem`, which has these sizes. After a bad group,

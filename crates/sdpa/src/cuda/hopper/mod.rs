@@ -28,12 +28,24 @@ const SHORTEST_SPLIT: usize = 384;
 const LONG: usize = 2048;
 
 pub fn takes(stream: &Stream, problem: &Problem<'_>) -> bool {
+    takes_if_long(stream, problem) && mean_queries(problem) >= FEWEST_QUERIES
+}
+
+pub fn takes_if_long(stream: &Stream, problem: &Problem<'_>) -> bool {
     let is_plain = problem.mask.is_none() && problem.softcap.is_none() && problem.dropout.is_none();
     stream.gpu().specs().wgmma
         && is_plain
         && (1e-30..=1e30).contains(&problem.scale)
         && problem.inputs.iter().all(can_map)
-        && mean_queries(problem) >= FEWEST_QUERIES
+}
+
+pub fn forward_program(problem: &Problem<'_>, is_long: bool) -> Program {
+    Plan::forward(problem.inputs[0].dtype(), problem.size.max(problem.value_size), is_long).program
+}
+
+pub fn backward_program(problem: &Problem<'_>, with_queries: bool, is_split: bool) -> Program {
+    let plan = Plan::backward(problem.inputs[0].dtype(), problem.size.max(problem.value_size));
+    plan.making(with_queries, is_split).program
 }
 
 fn mean_queries(problem: &Problem<'_>) -> usize {

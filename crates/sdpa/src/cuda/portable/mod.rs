@@ -61,6 +61,16 @@ struct Variant {
 }
 
 impl Variant {
+    fn of(problem: &Problem<'_>) -> Variant {
+        Variant {
+            dtype: problem.inputs[0].dtype(),
+            sizes: [problem.size, problem.value_size],
+            mask: problem.mask.as_ref().map(Tensor::dtype),
+            is_capped: problem.softcap.is_some(),
+            drops: problem.dropout.is_some(),
+        }
+    }
+
     fn plain(dtype: DType, size: usize) -> Variant {
         Variant { dtype, sizes: [size; 2], mask: None, is_capped: false, drops: false }
     }
@@ -124,18 +134,20 @@ pub fn programs(specs: Specs, dtype: DType) -> Vec<Program> {
     variants.flat_map(programs).collect()
 }
 
+pub fn forward_program(specs: Specs, problem: &Problem<'_>) -> Program {
+    Plan::new(specs, Stage::Forward, Variant::of(problem)).program
+}
+
+/// For heads that Hopper's kernels could take.
+pub fn backward_programs(specs: Specs, problem: &Problem<'_>) -> [Program; 2] {
+    [Stage::GradQ, Stage::GradKv].map(|stage| Plan::new(specs, stage, Variant::of(problem)).program)
+}
+
 /// # Safety
 /// `rest` must be what follows q, k and v in the kernels' `Tensors`.
 unsafe fn launch(stream: &Arc<Stream>, stage: Stage, problem: &Problem<'_>, rest: impl Arg) -> Result<()> {
     let ([q, k, v], mask) = (&problem.inputs, problem.mask.as_ref());
-    let variant = Variant {
-        dtype: q.dtype(),
-        sizes: [problem.size, problem.value_size],
-        mask: mask.map(Tensor::dtype),
-        is_capped: problem.softcap.is_some(),
-        drops: problem.dropout.is_some(),
-    };
-    let plan = Plan::new(stream.gpu().specs(), stage, variant);
+    let plan = Plan::new(stream.gpu().specs(), stage, Variant::of(problem));
     let (entry, side) = match stage {
         Stage::Forward => (c"attend", Side::Queries),
         Stage::GradQ => (c"attend_grad_q", Side::Queries),
