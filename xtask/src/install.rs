@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use xtask::tools::{DEVICES, cargo, output, readme_example, root, run};
 
 const UNPUBLISHED: [&str; 5] =
-    ["xtask", DEVICES, "backfuse-tests", "backfuse-python", "backfuse-cann-stand-in"];
+    ["xtask", DEVICES, "backfuse-tests", "backfuse-python", xtask::stand_in::PACKAGE];
 
 pub fn check() -> Result<()> {
     let (folder, url) = (tempfile::tempdir()?, format!("file://{}", root().display()));

@@ -9,7 +9,7 @@ use crate::tools::{artifacts, find_built, root};
 /// The first line of any report from it.
 pub const NOTICE: &str = "STAND-IN: this ran on an imitation of CANN, and says nothing of Ascend hardware";
 
-const PACKAGE: &str = "backfuse-cann-stand-in";
+pub const PACKAGE: &str = "backfuse-cann-stand-in";
 
 /// Links to one file, so that the loader gives them one state.
 const LIBRARIES: [&str; 7] =

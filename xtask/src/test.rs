@@ -31,6 +31,9 @@ const DEBIAN_PACKAGES: [&str; 3] = ["libopenmpi-dev", "openmpi-bin", "libclang-d
 
 const EVERYTHING: [&str; 4] = ["--profile=quick", "--locked", "--workspace", "--all-features"];
 
+/// The stand-in is built by itself, and its own tests take as long to build again.
+const BUT_THE_STAND_IN: [&str; 2] = ["--exclude", stand_in::PACKAGE];
+
 /// Tests that run only with `--full`.
 const SLOW: [&str; 3] = ["failures::in_every_op_and_option", "a_dropped_tail", "a_run_killed_at_any_moment"];
 
@@ -58,7 +61,7 @@ pub fn run_all(&Options { full }: &Options) -> Result<()> {
     install_debian_packages("the tests need MPI", &DEBIAN_PACKAGES)?;
     run(cargo(&["clippy", "--all-targets"]).args(EVERYTHING).args(["--", "--deny", "warnings"]))?;
     // All at once, so that each crate is built with one set of features.
-    let built = artifacts(&[&EVERYTHING[..], &["--lib", "--bins", "--tests"]].concat())?;
+    let built = artifacts(&[&EVERYTHING[..], &BUT_THE_STAND_IN, &["--lib", "--bins", "--tests"]].concat())?;
 
     let (models, stand_in) = (models.join().expect("installing does not panic")?, stand_in::install()?);
     let path = env::var_os("PATH").unwrap_or_default();
@@ -101,7 +104,10 @@ impl Suites {
     /// `cargo test`, on all targets if none is named.
     fn test(&self, targets: &[&str], filters: &[&str]) -> Command {
         let mut command = cargo(&["test"]);
-        command.args(EVERYTHING).args(targets.iter().flat_map(|target| ["--test", target]));
+        command
+            .args(EVERYTHING)
+            .args(BUT_THE_STAND_IN)
+            .args(targets.iter().flat_map(|target| ["--test", target]));
         command.arg("--").args(filters).env("PATH", &self.path);
         command.args(SLOW.iter().filter(|_| !self.full).flat_map(|name| ["--skip", name]));
         command
@@ -158,7 +164,11 @@ impl Suites {
             let [mut composed, mut cut_small] = [parity(&[]), parity(&[])];
             composed.env("BACKFUSE_ASCEND_COMPOSED", "1").env("BACKFUSE_ASCEND_BLOCK", "3000");
             cut_small.env("BACKFUSE_ASCEND_BLOCK", "500");
-            checks.extend([composed, cut_small]);
+            checks.extend([
+                composed,
+                cut_small,
+                cargo(&["test", "--profile=quick", "--package", stand_in::PACKAGE]),
+            ]);
             checks
                 .extend([test(&["suite", "isolated"], &[]), test(&["transformers", "program"], &["match"])]);
         }
@@ -171,7 +181,13 @@ impl Suites {
         install_debian_packages("the memory check needs it", &["valgrind"])?;
         let runner = "target.'cfg(unix)'.runner = 'valgrind --quiet --error-exitcode=1'";
         let mut command = cargo(&["test", "--test=suite", "--config", runner]);
-        command.args(EVERYTHING).args(["--", "tensors::", "autograd::", "graph_model::", "recomputing::"]);
+        command.args(EVERYTHING).args(BUT_THE_STAND_IN).args([
+            "--",
+            "tensors::",
+            "autograd::",
+            "graph_model::",
+            "recomputing::",
+        ]);
         run(command.env("BACKFUSE_POOL", "off").env("BACKFUSE_DEVICE", "cpu"))
     }
 }

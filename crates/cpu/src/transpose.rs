@@ -27,12 +27,12 @@ pub fn columns_into_rows<const SIZE: usize>(
         let len = width.min(cols - first);
         for col in (0..len).step_by(side) {
             let columns = &input[(first + col) * step..];
-            for later in 2 * side..3 * side {
-                let start = columns.as_ptr().wrapping_add(later * step).cast::<u8>();
-                (0..rows * SIZE)
-                    .step_by(64)
-                    .chain([rows * SIZE - 1])
-                    .for_each(|at| prefetch(start.wrapping_add(at)));
+            (2 * side..3 * side)
+                .for_each(|later| prefetch_run(columns.as_ptr().wrapping_add(later * step), rows));
+            // By the end of the piece, every row of `out` has been asked for.
+            let share = rows.div_ceil(width / side);
+            for row in (col / side * share..rows).take(share) {
+                prefetch_run(out.as_ptr().wrapping_add(row * pitch + first), len);
             }
             for (index, square) in pieces.chunks_mut(side).enumerate() {
                 let columns = &columns[index * side..];
@@ -60,5 +60,13 @@ pub fn columns_into_rows<const SIZE: usize>(
         for (row, piece) in pieces.iter().enumerate() {
             out[row * pitch + first..][..len].copy_from_slice(&piece.as_chunks().0[..len]);
         }
+    }
+}
+
+#[inline(always)]
+fn prefetch_run<T>(start: *const T, len: usize) {
+    let (start, offset) = (start.cast::<u8>(), start.addr() % 64);
+    for at in (0..offset + len * size_of::<T>()).step_by(64) {
+        prefetch(start.wrapping_add(at).wrapping_sub(offset));
     }
 }

@@ -33,7 +33,10 @@ pub use sum::{Reduction, mean, sum, sum_of_squares, sum_to};
 // For the other op crates and the engine.
 #[doc(hidden)]
 pub use {
-    map::discard_if_faulted,
+    map::{
+        cuda::{prepare_fill, prepare_rounding},
+        discard_if_faulted,
+    },
     random::mix_seed,
     sort::{Key, sort_ids},
 };

@@ -17,6 +17,9 @@ fn largest_tile() -> [usize; 3] {
     if Level::current().native_bf16() { [528, 384, 288] } else { [264, 576, 192] }
 }
 
+/// A product with so few rows, or so little depth, has tiles of its own shape.
+const THIN: usize = 32;
+
 /// Multiply-adds that cost about as much as touching one element.
 const PRODUCTS_PER_ELEMENT: usize = 16;
 
@@ -40,6 +43,7 @@ pub fn product(ctx: &Context, left: &Operand, right: &Operand, to: Destination<'
         largest: [rows, depth, cols],
         count: batch,
         mean_depth: depth,
+        right_by_steps: !right.transposed,
     };
     solve(ctx, work, problems, to)
 }
@@ -65,18 +69,21 @@ pub struct Work<'a> {
     /// How many of the largest would be as much work.
     pub count: usize,
     pub mean_depth: usize,
+    /// Whether the right operand lies with a row for each step of the depth.
+    pub right_by_steps: bool,
 }
 
 /// `problems` hold the parts of `to.out`.
 pub fn solve<'a>(
     ctx: &Context,
-    Work { inputs, largest: [rows, depth, cols], count, mean_depth }: Work<'_>,
+    Work { inputs, largest: [rows, depth, cols], count, mean_depth, right_by_steps }: Work<'_>,
     problems: impl Iterator<Item = Problem<'a>> + Send,
     to: Destination<'_>,
 ) -> Result<()> {
     let products = to.out.numel().saturating_mul(mean_depth.max(PRODUCTS_PER_ELEMENT));
     let workers = parallel::workers(products / PRODUCTS_PER_ELEMENT + inputs[0].numel() + inputs[1].numel());
-    let plan = Plan::new(Packing::for_dtype(inputs[0].dtype()), [count, rows, depth, cols], workers);
+    let plan =
+        Plan::new(Packing::for_dtype(inputs[0].dtype()), [count, rows, depth, cols], right_by_steps, workers);
     let share = parallel::scratch_len(&plan.scratch_lens());
     let workers = workers.min(to.workspace / (4 * share)).max(1);
     let scratch = ctx.empty(&[workers, share], DType::F32)?;
@@ -108,8 +115,19 @@ struct Plan {
 }
 
 impl Plan {
-    fn new(packing: Packing, [batch, rows, depth, cols]: [usize; 4], workers: usize) -> Plan {
-        let [tile_rows, tile_cols, slab_words] = largest_tile();
+    fn new(
+        packing: Packing,
+        [batch, rows, depth, cols]: [usize; 4],
+        right_by_steps: bool,
+        workers: usize,
+    ) -> Plan {
+        let [mut tile_rows, mut tile_cols, mut slab_words] = largest_tile();
+        // These are bound by memory, which is quickest in long runs: of the result, or of the right operand.
+        if depth <= THIN {
+            (tile_rows, tile_cols) = (48, 2048);
+        } else if rows <= THIN && right_by_steps {
+            (tile_cols, slab_words) = (4096, 16);
+        }
         let (mut down, mut across) = (rows.div_ceil(tile_rows), cols.div_ceil(tile_cols));
         // With few tiles, cut the longer side until every thread gets as many.
         while batch * down * across < 8 * workers && !(batch * down * across).is_multiple_of(workers) {

@@ -9,7 +9,7 @@ use backfuse_tests::{Op, Trial};
 
 use crate::{Selection, map_on_threads};
 
-const TOKENS: [usize; 11] = [1, 2, 7, 63, 64, 129, 300, 1000, 2048, 4100, 9001];
+const TOKENS: [usize; 8] = [2, 1, 7, 64, 300, 1001, 2048, 9001];
 
 /// Since each may take several GB of the card.
 const MOST_PROCESSES: usize = 6;

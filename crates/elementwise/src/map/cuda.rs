@@ -37,6 +37,17 @@ pub fn programs(dtype: DType) -> Vec<Program> {
     [&mixed[..], &[dtype, DType::I16, DType::I32, DType::I64].map(|dtype| program(Copy, [dtype; 3]))].concat()
 }
 
+/// Loads what `fill` runs, for an op that needs it only at some token counts.
+pub fn prepare_fill(stream: &Stream, dtype: DType) -> Result<()> {
+    stream.gpu().prepare(&program(Formula::Constant, [dtype; 3]), Vec::new)
+}
+
+/// Likewise for rounding f32 to `dtype`, by `cast` or by `mul_as` with an f32 factor.
+pub fn prepare_rounding(stream: &Stream, dtype: DType) -> Result<()> {
+    let scaled = || vec![program(Formula::Mul, [dtype, DType::F32, DType::F32])];
+    stream.gpu().prepare(&program(Formula::Copy, [dtype, DType::F32, dtype]), scaled)
+}
+
 pub(super) fn run(stream: &Arc<Stream>, map: &Map<'_>, out: &Tensor, walk: &Walk<3>) -> Result<()> {
     let tensors = [out, map.operands[0].unwrap_or(out), map.operands[1].unwrap_or(out)];
     let addresses =

@@ -91,8 +91,10 @@ pub(crate) fn reduce(
             .rfind(|&axis| lens[axis] > 1 && !is_kept(axis))
             .map_or(lens.len(), |axis| axis + 1);
         let start = (0..end).rfind(|&axis| is_kept(axis)).map_or(0, |axis| axis + 1);
-        let [outer, len, inner] =
+        let [outer, len, inner]: [usize; 3] =
             [&lens[..start], &lens[start..end], &lens[end..]].map(|lens| lens.iter().product());
+        // With nothing to sum, one long row is quicker than many sums of one term.
+        let (outer, inner) = if len == 1 { (1, outer * inner) } else { (outer, inner) };
         let mut pass =
             Pass { outer, len, inner, chunk: if inner == 1 { 32768 } else { 2048 }, square, factor };
         let is_last = outer * pass.parts() * inner == out.numel();

@@ -167,7 +167,7 @@ impl Job<'_> {
             tiles.pack_across(upstream, staging, upstream_across);
             packing.pack_steps(q, query_steps, step_pitch);
             packing.pack_steps(upstream, upstream_steps, step_pitch);
-            query_sums.fill(0.0);
+            query_sums[..block.len() * step_pitch].fill(0.0);
             let mut statistics = self.statistics(sequence, head, &block);
             simd::run(Stores::Cached, RowDots { a: upstream, b: out, dots: &mut statistics.expected });
 

@@ -93,7 +93,7 @@ fn attend(
     for (block, ((_, out), (_, statistics))) in blocks(queries, QUERIES).zip(results) {
         let mut running =
             Running { max: [f32::MIN; QUERIES], total: [0.0; QUERIES], sums, pitch: step_pitch };
-        running.sums.fill(0.0);
+        running.sums[..block.len() * step_pitch].fill(0.0);
         let q = tiles.q.tokens(sequence.batch, head, sequence.queries.start, &block);
         tiles.pack_across(q, staging, across);
         for (tile, keys) in tiles.row_of_tiles((sequence, head), block, &keys) {

@@ -186,7 +186,7 @@ impl Kernel for Draw<'_> {
     fn run<S: Simd>(self, _: Vectors<S>) {
         let (Tile { problem, sequence, head, keys, .. }, [query, key]) = (self.tile, self.tile.corner());
         let (draws, mut rows) = (problem.dropout.map(|it| it.draws()).unwrap_or_default(), [0; QUERIES]);
-        for (lane, row) in rows.iter_mut().enumerate() {
+        for (lane, row) in rows[..self.tile.queries.len()].iter_mut().enumerate() {
             *row = draws.row(sequence.batch * problem.heads + head, query + lane);
         }
         for (key, kept) in (key..key + keys.len()).zip(self.kept.as_chunks_mut::<QUERIES>().0) {

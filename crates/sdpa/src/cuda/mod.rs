@@ -24,6 +24,7 @@ pub fn forward(ctx: &Context, stream: &Arc<Stream>, problem: &Problem<'_>, out: 
     let statistics = ctx.empty(&[planes, problem.batch, problem.heads, problem.queries], DType::F32)?;
     if hopper::takes_if_long(stream, problem) {
         let gpu = stream.gpu();
+        backfuse_elementwise::prepare_fill(stream, DType::F32)?;
         gpu.prepare(&hopper::forward_program(problem, false), || {
             vec![hopper::forward_program(problem, true), portable::forward_program(gpu.specs(), problem)]
         })?;

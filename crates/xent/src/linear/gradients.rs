@@ -3,7 +3,7 @@
 use backfuse_elementwise::{accumulate, cast, copy, discard_if_faulted, full, mul_as, mul_assign, sum_to};
 use backfuse_embed_grad_add::embed_grad_add;
 use backfuse_matmul::Epilogue;
-use backfuse_tensor::{Context, DType, Result, Tensor};
+use backfuse_tensor::{Backend, Context, DType, Result, Tensor};
 
 use super::chunks::{Chunk, Layer};
 use crate::{criterion::Criterion, rows::Tokens};
@@ -104,6 +104,13 @@ impl Gradients {
             None => cast(ctx, &sums, dtype),
         };
         let dtype = layer.weight.dtype();
+        if let Backend::Cuda(stream) = ctx.backend()
+            && self.weight.is_some()
+            && dtype != DType::F32
+        {
+            // More tokens take several chunks, which are summed in f32.
+            backfuse_elementwise::prepare_rounding(stream, dtype)?;
+        }
         let finish_hidden = |sums: Tensor| {
             let (tokens, width) = (sums.shape()[0], sums.shape()[1]);
             if let Some(group) = &criterion.classes.group {
