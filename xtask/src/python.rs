@@ -16,7 +16,7 @@ const MATURIN: &str = "maturin==1.17.3";
 const HUB_TIMEOUTS: [(&str, &str); 2] = [("HF_HUB_ETAG_TIMEOUT", "600"), ("HF_HUB_DOWNLOAD_TIMEOUT", "600")];
 
 /// Runs pytest from `bin` on the checkout, with the library and the program that cargo has built.
-pub fn test(bin: &Path, library: &Path, stand_in: &Path, full: bool) -> Result<()> {
+pub fn test(bin: &Path, [library, program]: [&Path; 2], stand_in: &Path, full: bool) -> Result<()> {
     let package = root().join("crates/python");
     let link = package.join("backfuse/_native.abi3.so");
     let _ = fs::remove_file(&link);
@@ -25,6 +25,7 @@ pub fn test(bin: &Path, library: &Path, stand_in: &Path, full: bool) -> Result<(
     pytest
         .current_dir(root())
         .env("PYTHONPATH", package)
+        .env("BACKFUSE_PROGRAM", program)
         .env("ASCEND_HOME_PATH", stand_in)
         .envs(HUB_TIMEOUTS);
     run(pytest.args(["-m", "pytest", "--quiet"]).args(if full { &[][..] } else { &["-m", "not full"] }))

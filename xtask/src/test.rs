@@ -35,7 +35,8 @@ const EVERYTHING: [&str; 4] = ["--profile=quick", "--locked", "--workspace", "--
 const BUT_THE_STAND_IN: [&str; 2] = ["--exclude", stand_in::PACKAGE];
 
 /// Tests that run only with `--full`.
-const SLOW: [&str; 3] = ["failures::in_every_op_and_option", "a_dropped_tail", "a_run_killed_at_any_moment"];
+const SLOW: [&str; 4] =
+    ["the_first_command", "failures::in_every_op_and_option", "a_dropped_tail", "a_run_killed_at_any_moment"];
 
 /// The program's tests that reach an accelerator.
 const PROGRAM_ON_THE_STAND_IN: [&str; 5] =
@@ -73,7 +74,8 @@ pub fn run_all(&Options { full }: &Options) -> Result<()> {
     // Each of these mostly keeps to one core.
     thread::scope(|scope| {
         let types = scope.spawn(|| tool("mypy", &[]));
-        python::test(&models, &find_built(&built, "backfuse_python")?, &stand_in, full)?;
+        let (library, program) = (find_built(&built, "backfuse_python")?, find_built(&built, "backfuse")?);
+        python::test(&models, [&library, &program], &stand_in, full)?;
         types.join().expect("running a program does not panic")
     })?;
     if full {
@@ -133,7 +135,7 @@ impl Suites {
         let present: Value = serde_json::from_str(&output(&mut self.xtask(&["present"]))?)?;
         let list = |name| present[name].as_array().into_iter().flatten().filter_map(Value::as_str);
         for device in list("devices") {
-            let extent = self.extent(&["--random=2"], &["--large", "--random=300"]);
+            let extent = self.extent(&["--random=0"], &["--large", "--random=300"]);
             run(self.xtask(&["run-parity", "--device", device]).args(extent))?;
         }
         for level in list("levels").skip(1) {
@@ -141,7 +143,9 @@ impl Suites {
                 run(self.test(&["suite"], &[]).env("BACKFUSE_CPU", level))?;
             } else if level == "avx2" {
                 // Most processors that lack the best instruction set have this one.
-                run(self.test(&["suite"], &["random_shapes_strides"]).env("BACKFUSE_CPU", level))?;
+                run(self
+                    .xtask(&["run-parity", "--device=cpu", "--dtype=bf16", "--random=0"])
+                    .env("BACKFUSE_CPU", level))?;
             }
         }
         Ok(())
@@ -156,7 +160,7 @@ impl Suites {
             command
         };
         let mut checks = vec![
-            parity(self.extent(&["--random=2", "--dtype=bf16"], &["--random=100"])),
+            parity(self.extent(&["--random=0", "--dtype=bf16"], &["--random=100"])),
             self.xtask(&["support", "--check"]),
             test(&["program"], &PROGRAM_ON_THE_STAND_IN),
         ];

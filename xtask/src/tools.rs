@@ -59,7 +59,11 @@ pub fn artifacts(args: &[&str]) -> Result<Vec<Value>> {
 
 /// The program or shared library of this name among cargo's `artifacts`.
 pub fn find_built(artifacts: &[Value], name: &str) -> Result<PathBuf> {
-    let is_it = |built: &&Value| built["target"]["name"] == name && built["profile"]["test"] == false;
+    let is_it = |built: &&Value| {
+        built["target"]["name"] == name
+            && built["target"]["kind"][0] != "lib"
+            && built["profile"]["test"] == false
+    };
     let built = artifacts.iter().find(is_it).with_context(|| format!("cargo built no {name}"))?;
     Ok(built["filenames"][0].as_str().context("cargo named no file")?.into())
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use backfuse_cpu::{
     Floats, Matrix, MatrixMut, parallel,
-    product::{Left, OUTER_MULTIPLE, Packing, Product, Upcoming, panel_width},
+    product::{Left, OUTER_MULTIPLE, Packing, Product, ROW_PITCH, Upcoming, panel_width},
     simd::{self, Kernel, Level, Simd, Stores, Vectors},
 };
 use backfuse_tensor::{Context, DType, Reader, Result, Tensor};
@@ -16,9 +16,6 @@ use crate::{Destination, Epilogue, Operand};
 fn largest_tile() -> [usize; 3] {
     if Level::current().native_bf16() { [528, 384, 288] } else { [264, 576, 192] }
 }
-
-/// A product with so few rows, or so little depth, has tiles of its own shape.
-const THIN: usize = 32;
 
 /// Multiply-adds that cost about as much as touching one element.
 const PRODUCTS_PER_ELEMENT: usize = 16;
@@ -43,7 +40,6 @@ pub fn product(ctx: &Context, left: &Operand, right: &Operand, to: Destination<'
         largest: [rows, depth, cols],
         count: batch,
         mean_depth: depth,
-        right_by_steps: !right.transposed,
     };
     solve(ctx, work, problems, to)
 }
@@ -69,21 +65,18 @@ pub struct Work<'a> {
     /// How many of the largest would be as much work.
     pub count: usize,
     pub mean_depth: usize,
-    /// Whether the right operand lies with a row for each step of the depth.
-    pub right_by_steps: bool,
 }
 
 /// `problems` hold the parts of `to.out`.
 pub fn solve<'a>(
     ctx: &Context,
-    Work { inputs, largest: [rows, depth, cols], count, mean_depth, right_by_steps }: Work<'_>,
+    Work { inputs, largest: [rows, depth, cols], count, mean_depth }: Work<'_>,
     problems: impl Iterator<Item = Problem<'a>> + Send,
     to: Destination<'_>,
 ) -> Result<()> {
     let products = to.out.numel().saturating_mul(mean_depth.max(PRODUCTS_PER_ELEMENT));
     let workers = parallel::workers(products / PRODUCTS_PER_ELEMENT + inputs[0].numel() + inputs[1].numel());
-    let plan =
-        Plan::new(Packing::for_dtype(inputs[0].dtype()), [count, rows, depth, cols], right_by_steps, workers);
+    let plan = Plan::new(Packing::for_dtype(inputs[0].dtype()), [count, rows, depth, cols], workers);
     let share = parallel::scratch_len(&plan.scratch_lens());
     let workers = workers.min(to.workspace / (4 * share)).max(1);
     let scratch = ctx.empty(&[workers, share], DType::F32)?;
@@ -115,19 +108,8 @@ struct Plan {
 }
 
 impl Plan {
-    fn new(
-        packing: Packing,
-        [batch, rows, depth, cols]: [usize; 4],
-        right_by_steps: bool,
-        workers: usize,
-    ) -> Plan {
-        let [mut tile_rows, mut tile_cols, mut slab_words] = largest_tile();
-        // These are bound by memory, which is quickest in long runs: of the result, or of the right operand.
-        if depth <= THIN {
-            (tile_rows, tile_cols) = (48, 2048);
-        } else if rows <= THIN && right_by_steps {
-            (tile_cols, slab_words) = (4096, 16);
-        }
+    fn new(packing: Packing, [batch, rows, depth, cols]: [usize; 4], workers: usize) -> Plan {
+        let [tile_rows, tile_cols, slab_words] = largest_tile();
         let (mut down, mut across) = (rows.div_ceil(tile_rows), cols.div_ceil(tile_cols));
         // With few tiles, cut the longer side until every thread gets as many.
         while batch * down * across < 8 * workers && !(batch * down * across).is_multiple_of(workers) {
@@ -142,11 +124,7 @@ impl Plan {
         }
     }
 
-    /// An odd number of cache lines, so that packed rows spread over the cache's sets.
-    fn row_pitch(&self) -> usize {
-        self.packing.words(self.slab) | 16
-    }
-
+    /// An odd number of cache lines, so that packed steps spread over the cache's sets.
     fn step_pitch(&self) -> usize {
         self.height.next_multiple_of(OUTER_MULTIPLE) | 16
     }
@@ -157,8 +135,8 @@ impl Plan {
 
     /// The sums, the left operand, one panel of the right, and a band of that panel before it is transposed.
     fn scratch_lens(&self) -> [usize; 4] {
-        let panel = panel_width() * self.row_pitch();
-        [self.height * self.sums_pitch(), self.step_pitch() * self.row_pitch(), panel, 16 * self.row_pitch()]
+        let panel = panel_width() * ROW_PITCH;
+        [self.height * self.sums_pitch(), self.step_pitch() * ROW_PITCH, panel, 16 * ROW_PITCH]
     }
 
     fn sum_tile<'a, 'b>(
@@ -188,8 +166,8 @@ impl Plan {
             let (depth, next_left) =
                 (packing.words(slab.len()), next.left.block(tile_rows.clone(), &next_slab));
             let left = if left.runs_along_depth {
-                packing.pack_rows(left.block(tile_rows.clone(), &slab), left_words, self.row_pitch());
-                Left::rows(left_words, self.row_pitch())
+                packing.pack_rows(left.block(tile_rows.clone(), &slab), left_words, ROW_PITCH);
+                Left::rows(left_words, ROW_PITCH)
             } else {
                 packing.pack_steps(left.block(tile_rows.clone(), &slab), left_words, self.step_pitch());
                 Left::steps(left_words, self.step_pitch())
@@ -197,7 +175,7 @@ impl Plan {
             for number in 0..panels {
                 let (source, col) = (panel_of(right, &slab, number), number * panel_pitch);
                 if right.runs_along_depth {
-                    packing.pack_transposed(source, panel, panel_pitch, (panel_rows, self.row_pitch()));
+                    packing.pack_transposed(source, panel, panel_pitch, (panel_rows, ROW_PITCH));
                 } else {
                     packing.pack_steps(source, panel, panel_pitch);
                 }

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use backfuse_cuda::{Gemm, GemmOperand, Stream};
+use backfuse_elementwise::copy;
 use backfuse_tensor::{Context, DType, Result};
 
 use crate::{Destination, Epilogue, Operand, Options};
@@ -34,6 +35,16 @@ pub fn product(
     let operands = [describe(left), describe(right), result];
     let starts = [left.tensor.address(stream)?, right.tensor.address(stream)?, out.address_mut(stream)?];
     let workspace = ctx.empty(&[workspace.min(Gemm::WORKSPACE) / 4], DType::F32)?;
+    // The vendor's kernels for unaligned 16-bit matrices round their sums before they add a bias.
+    let is_aligned = (operands.iter().zip(starts)).all(|(operand, start)| {
+        (operand.pitch | operand.batch_stride | depth | cols).is_multiple_of(8) && start.is_multiple_of(16)
+    });
+    let epilogue = match epilogue {
+        Epilogue::Bias(bias) if !is_aligned && out.dtype() != DType::F32 => {
+            copy(ctx, out, bias).map(|()| Epilogue::Accumulate)?
+        }
+        other => other,
+    };
     let bias = if let Epilogue::Bias(bias) = epilogue { bias.address(stream)? } else { 0 };
     for first in (0..batch).step_by(LARGEST_BATCH) {
         let gemm = Gemm {

@@ -60,6 +60,7 @@ def layer_inputs(tokens, device):
     return inputs, [*bf.rope_tables(torch.arange(tokens, device=device), 16), target, 3 * tokens]
 
 
+@pytest.mark.full
 def test_a_layer_compiles_once_for_every_length(device):
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
     for tokens, stance in [(7, "default"), (70, "fail_on_recompile"), (9, "fail_on_recompile")]:

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import backfuse as bf
 
 
+@pytest.mark.full
 def test_two_ranks_give_the_loss_and_gradients_of_one(device):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     ran = subprocess.run(

@@ -235,3 +235,21 @@ fn bad_options_are_named() {
         Ok(())
     });
 }
+
+#[test]
+fn a_bias_is_added_before_the_product_is_rounded() {
+    on_every_device(|on| {
+        for [rows, inputs, outputs] in [[20, 3, 64], [37, 72, 61], [64, 64, 64], [1, 4096, 8], [3, 72, 1]] {
+            // Each sum is 1 + 2⁻⁹, which rounds to 1.
+            let mut row = vec![0.0; inputs];
+            (row[0], row[inputs - 1]) = (1.0, 1.0 / 512.0);
+            let weight = on.leaf_as(DType::Bf16, &row.repeat(outputs), &[outputs, inputs]);
+            let layer = Linear { bias: Some(on.full(&[outputs], -1.0, DType::Bf16)), ..Linear::from(weight) };
+            assert_all(
+                on.full(&[rows, inputs], 1.0, DType::Bf16).linear_with(&layer, None)?.value(),
+                1.0 / 512.0,
+            );
+        }
+        Ok(())
+    });
+}

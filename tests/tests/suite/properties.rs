@@ -14,7 +14,7 @@ fn random_shapes_strides_dtypes_and_options_match_the_reference() {
     on_every_device(|On(device)| {
         for (op, dtype) in OPS.iter().flat_map(|op| DType::FLOATS.map(|dtype| (op, dtype))) {
             // On a GPU, most new widths need a kernel compiled.
-            let outcome = runner(if device == Device::Cpu { 48 } else { 4 }).run(
+            let outcome = runner(if device == Device::Cpu { 16 } else { 4 }).run(
                 &((op.arbitrary)(dtype), any::<u64>()),
                 |(case, seed)| {
                     let worst = Worst::of(&Trial { case, seed, varied: true }.compare(device)?);

@@ -134,3 +134,27 @@ fn a_recipe_cannot_swap_in_borrowed_memory() {
     });
     assert!(matches!(tensor.save().get(&ctx, "test"), Err(Error::Argument { argument: "recipe", .. })));
 }
+
+#[test]
+fn a_transposed_copy_keeps_every_bit_in_every_tile() {
+    on_every_device(|on| {
+        let ctx = Context::current(on.0)?;
+        for dtype in [DType::I16, DType::I32, DType::I64] {
+            for [batch, rows, cols] in [[1, 4, 8], [3, 67, 131], [2, 200, 9], [1, 5, 1100], [1, 128, 1024]] {
+                // Each element is its own place, in the low bytes.
+                let element = |at: usize| at.to_le_bytes().into_iter().take(dtype.size());
+                let stored = Vec::from_iter((0..batch * rows * cols).flat_map(element));
+                let columns =
+                    Tensor::from_bytes(&stored, &[batch, cols, rows], dtype, on.0)?.transpose(1, 2)?;
+                let place =
+                    |at: usize| at / (rows * cols) * rows * cols + at % cols * rows + at / cols % rows;
+                let expected = Vec::from_iter((0..batch * rows * cols).map(place).flat_map(element));
+                assert!(
+                    elementwise::contiguous(&ctx, &columns)?.to_bytes()? == expected,
+                    "{dtype} {rows} {cols}"
+                );
+            }
+        }
+        Ok(())
+    });
+}

@@ -2,12 +2,16 @@
 
 use macerator::{Scalar, Simd, Vector, vload_unaligned, vstore_unaligned};
 
-use super::{Packing, Upcoming};
+use super::{Packing, ROW_PITCH, Upcoming};
 use crate::simd::{self, Kernel, Stores, Vectors, register_bytes};
 
 /// Steps of the depth for each upcoming line: few enough to fetch a panel during a product, and enough that the
 /// requests never queue.
 const STEPS_PER_FETCH: usize = 4;
+
+/// As a `STRIDE`, the left operand's rows may lie any distance apart, and nothing is fetched. With a constant
+/// distance, their addresses take no instructions from the loop, which then has room to fetch.
+const ANY: usize = 0;
 
 /// A packed left operand in either form.
 #[derive(Clone, Copy)]
@@ -52,16 +56,20 @@ impl Packing {
     /// # Panics
     /// If an operand is too short for the sizes.
     pub fn multiply(self, product: Product<'_>) {
-        self.check_and_run::<false>(product, [Upcoming::NONE; 2]);
+        self.check_and_run::<ANY>(product, [Upcoming::NONE; 2]);
     }
 
     /// As [`Packing::multiply`], for operands too large for the first-level cache. It fetches what is `upcoming`
-    /// meanwhile, in that order.
+    /// meanwhile, in that order, if the left operand is in the steps form or has a pitch of [`ROW_PITCH`].
     pub fn multiply_large(self, product: Product<'_>, upcoming: [Upcoming; 2]) {
-        self.check_and_run::<true>(product, upcoming);
+        match product.left.row_stride {
+            1 => self.check_and_run::<1>(product, upcoming),
+            ROW_PITCH => self.check_and_run::<ROW_PITCH>(product, upcoming),
+            _ => self.multiply(product),
+        }
     }
 
-    fn check_and_run<const FETCHES: bool>(self, mut product: Product<'_>, upcoming: [Upcoming; 2]) {
+    fn check_and_run<const STRIDE: usize>(self, mut product: Product<'_>, upcoming: [Upcoming; 2]) {
         product.cols = product.cols.checked_next_multiple_of(16).expect("a column count that fits");
         let Product { left, rows, cols, depth, .. } = product;
         if rows == 0 || cols == 0 {
@@ -74,33 +82,33 @@ impl Packing {
         );
         assert!(reach(depth, product.right.1, cols) <= product.right.0.len());
         assert!(reach(rows, product.out.1, cols) <= product.out.0.len());
-        simd::run(Stores::Cached, Checked::<FETCHES> { product, upcoming, packing: self });
+        simd::run(Stores::Cached, Checked::<STRIDE> { product, upcoming, packing: self });
     }
 }
 
 /// A product whose sizes `multiply` has checked.
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86 packs pairs"))]
-struct Checked<'a, const FETCHES: bool> {
+struct Checked<'a, const STRIDE: usize> {
     product: Product<'a>,
     upcoming: [Upcoming; 2],
     packing: Packing,
 }
 
-impl<const FETCHES: bool> Kernel for Checked<'_, FETCHES> {
+impl<const STRIDE: usize> Kernel for Checked<'_, STRIDE> {
     #[inline(always)]
     fn run<S: Simd>(self, _: Vectors<S>) {
         #[cfg(target_arch = "x86_64")]
         if const { register_bytes::<S>() == 64 } && self.packing.pairs {
             #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
-            unsafe fn with_pairs<S: Simd, const FETCHES: bool>(job: Checked<'_, FETCHES>) {
+            unsafe fn with_pairs<S: Simd, const STRIDE: usize>(job: Checked<'_, STRIDE>) {
                 // SAFETY: the caller's promise.
-                unsafe { cover::<S, true, FETCHES>(job) }
+                unsafe { cover::<S, true, STRIDE>(job) }
             }
             // SAFETY: the sizes are checked, and `pairs` promises the instructions.
-            return unsafe { with_pairs::<S, FETCHES>(self) };
+            return unsafe { with_pairs::<S, STRIDE>(self) };
         }
         // SAFETY: the sizes are checked.
-        unsafe { cover::<S, false, FETCHES>(self) }
+        unsafe { cover::<S, false, STRIDE>(self) }
     }
 }
 
@@ -109,16 +117,16 @@ impl<const FETCHES: bool> Kernel for Checked<'_, FETCHES> {
 /// # Safety
 /// The sizes must be checked, and `PAIRS` needs AVX512-BF16. The same holds for the functions below.
 #[inline(always)]
-unsafe fn cover<S: Simd, const PAIRS: bool, const FETCHES: bool>(mut job: Checked<'_, FETCHES>) {
+unsafe fn cover<S: Simd, const PAIRS: bool, const STRIDE: usize>(mut job: Checked<'_, STRIDE>) {
     let (lanes, mut col) = (S::lanes32(), 0);
     let many_registers = register_bytes::<S>() == 64 || cfg!(target_arch = "aarch64");
     while col < job.product.cols {
         // SAFETY: each strip ends within `cols`, which is a multiple of the lanes.
         let vectors = unsafe {
             match (job.product.cols - col) / lanes {
-                4.. if many_registers => strip::<S, PAIRS, FETCHES, 4>(&mut job, col),
-                2.. => strip::<S, PAIRS, FETCHES, 2>(&mut job, col),
-                _ => strip::<S, PAIRS, FETCHES, 1>(&mut job, col),
+                4.. if many_registers => strip::<S, PAIRS, STRIDE, 4>(&mut job, col),
+                2.. => strip::<S, PAIRS, STRIDE, 2>(&mut job, col),
+                _ => strip::<S, PAIRS, STRIDE, 1>(&mut job, col),
             }
         };
         col += vectors * lanes;
@@ -126,8 +134,8 @@ unsafe fn cover<S: Simd, const PAIRS: bool, const FETCHES: bool>(mut job: Checke
 }
 
 #[inline(always)]
-unsafe fn strip<S: Simd, const PAIRS: bool, const FETCHES: bool, const VECTORS: usize>(
-    job: &mut Checked<'_, FETCHES>,
+unsafe fn strip<S: Simd, const PAIRS: bool, const STRIDE: usize, const VECTORS: usize>(
+    job: &mut Checked<'_, STRIDE>,
     col: usize,
 ) -> usize {
     let mut row = 0;
@@ -136,10 +144,10 @@ unsafe fn strip<S: Simd, const PAIRS: bool, const FETCHES: bool, const VECTORS: 
         row += unsafe {
             match job.product.rows - row {
                 // Eight rows go as four and four, since a tile of two is bound by latency.
-                6 | 7 | 9.. => tile::<S, PAIRS, FETCHES, 6, VECTORS>(job, row, col),
-                4.. => tile::<S, PAIRS, FETCHES, 4, VECTORS>(job, row, col),
-                2.. => tile::<S, PAIRS, FETCHES, 2, VECTORS>(job, row, col),
-                _ => tile::<S, PAIRS, FETCHES, 1, VECTORS>(job, row, col),
+                6 | 7 | 9.. => tile::<S, PAIRS, STRIDE, 6, VECTORS>(job, row, col),
+                4.. => tile::<S, PAIRS, STRIDE, 4, VECTORS>(job, row, col),
+                2.. => tile::<S, PAIRS, STRIDE, 2, VECTORS>(job, row, col),
+                _ => tile::<S, PAIRS, STRIDE, 1, VECTORS>(job, row, col),
             }
         };
     }
@@ -148,16 +156,17 @@ unsafe fn strip<S: Simd, const PAIRS: bool, const FETCHES: bool, const VECTORS: 
 
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-unsafe fn tile<S: Simd, const PAIRS: bool, const FETCHES: bool, const ROWS: usize, const VECTORS: usize>(
-    job: &mut Checked<'_, FETCHES>,
+unsafe fn tile<S: Simd, const PAIRS: bool, const STRIDE: usize, const ROWS: usize, const VECTORS: usize>(
+    job: &mut Checked<'_, STRIDE>,
     row: usize,
     col: usize,
 ) -> usize {
     let Checked { product, upcoming, .. } = job;
-    if FETCHES && upcoming[0].is_done() {
+    if STRIDE != ANY && upcoming[0].is_done() {
         upcoming.swap(0, 1);
     }
     let (Left { words, row_stride, word_stride }, mut walk) = (product.left, upcoming[0]);
+    let row_stride = if STRIDE == ANY { row_stride } else { STRIDE };
     let (lanes, right_pitch, out_pitch) = (S::lanes32(), product.right.1, product.out.1);
     // SAFETY: every access lies within the sizes that `multiply` checked.
     unsafe {
@@ -174,18 +183,12 @@ unsafe fn tile<S: Simd, const PAIRS: bool, const FETCHES: bool, const ROWS: usiz
         }
         // One plain loop, since LLVM spills the sums once it unrolls.
         for step in 0..product.depth {
-            if FETCHES && step % STEPS_PER_FETCH == 0 {
+            if STRIDE != ANY && step % STEPS_PER_FETCH == 0 {
                 walk.fetch_line();
             }
             let mut columns = [0.0f32.splat::<S>(); VECTORS];
             for j in 0..VECTORS {
                 columns[j] = vload_unaligned(right.add(j * lanes));
-                #[cfg(target_arch = "x86_64")]
-                if const { FETCHES && register_bytes::<S>() == 64 } {
-                    // A panel of whole registers outgrows the first-level cache.
-                    let later = right.wrapping_add(6 * right_pitch + j * lanes);
-                    simd::x86::prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(later.cast());
-                }
             }
             for i in 0..ROWS {
                 let word = left.add(i * row_stride).read().splat::<S>();

@@ -301,5 +301,5 @@ pub(crate) fn store_bytes<S: Simd>(bytes: &mut [u8], value: Vector<S, u8>, strea
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables, reason = "only x86 prefetches"))]
 pub(crate) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    x86::prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address);
+    x86::prefetch(address);
 }

@@ -159,7 +159,7 @@ pub fn finish_streaming() {
 }
 
 #[inline(always)]
-pub fn prefetch<const HINT: i32>(address: *const u8) {
+pub fn prefetch(address: *const u8) {
     // SAFETY: a prefetch never faults, whatever the address.
-    unsafe { _mm_prefetch::<HINT>(address.cast()) }
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 }

@@ -44,22 +44,12 @@ pub(super) fn run(ctx: &Context, pass: &Pass) -> Result<()> {
             .map(|(tensors, readers)| term(tensors.each_ref(), readers));
         Problem { terms: [Some(term([left, right], &first)), second], out: own }
     });
-    let (inputs, right_by_steps) = ([left, right], *form != Form::RowsTransposed);
+    let inputs = [left, right];
     let work = match form {
-        Form::Depth => Work {
-            inputs,
-            largest: [width, longest, cols],
-            count: rows / longest,
-            mean_depth: rows / count,
-            right_by_steps,
-        },
-        _ => Work {
-            inputs,
-            largest: [longest, width, cols],
-            count: rows / longest,
-            mean_depth: width,
-            right_by_steps,
-        },
+        Form::Depth => {
+            Work { inputs, largest: [width, longest, cols], count: rows / longest, mean_depth: rows / count }
+        }
+        _ => Work { inputs, largest: [longest, width, cols], count: rows / longest, mean_depth: width },
     };
     let epilogue = pass.bias.as_ref().map_or(Epilogue::None, Epilogue::Bias);
     solve(ctx, work, problems, Destination { out, epilogue, workspace: usize::MAX })

@@ -7,7 +7,7 @@ import sys
 import pytest
 import train
 
-SMOL = pytest.param("HuggingFaceTB/SmolLM2-135M", marks=[pytest.mark.download])
+SMOL = pytest.param("HuggingFaceTB/SmolLM2-135M", marks=[pytest.mark.download, pytest.mark.full])
 
 
 @pytest.mark.parametrize("name", ["tiny", SMOL])

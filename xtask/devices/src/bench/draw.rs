@@ -16,10 +16,15 @@ const HEADS: [[usize; 2]; 8] = [[9, 3], [12, 12], [14, 2], [16, 8], [28, 4], [32
 
 /// An op and a dtype are drawn once, and then shapes until one is within what a run can wait for.
 pub fn jobs(ops: &[&Op], dtypes: &[DType], device: Device, seed: u64) -> impl Iterator<Item = Job> {
-    let (most_bytes, most_flops) = if device == Device::Cpu { (1 << 30, 2e10) } else { (8 << 30, 1e13) };
     let mut random = Pcg64Mcg::seed_from_u64(seed);
     std::iter::from_fn(move || {
         let (op, &dtype) = (ops.choose(&mut random)?, dtypes.choose(&mut random)?);
+        let (most_bytes, most_flops) = match (device, dtype) {
+            // Without f16 instructions, PyTorch's backward reaches under 1 GFLOP/s.
+            (Device::Cpu, DType::F16) => (1 << 30, 1e9),
+            (Device::Cpu, _) => (1 << 30, 2e10),
+            _ => (8 << 30, 1e13),
+        };
         // An embedding's gradient is all backward, and its first input is not a matrix of rows.
         let is_embedding = op.axes.contains("vocabulary");
         let manner = Manner {
