@@ -58,16 +58,25 @@ def laid_out(tensor: Tensor, layout: str) -> Tensor:
     return values.requires_grad_(tensor.requires_grad)
 
 
+def after_a_copy(function: Function) -> Function:
+    return lambda first, *others: function(first.clone(memory_format=torch.contiguous_format), *others)
+
+
 def set_up(job: dict[str, Any], device: torch.device) -> Workload:
     """The workload of one of the benchmark's jobs. It also sets PyTorch's threads and gradient mode."""
     torch.set_num_threads(1 if job["one_thread"] else ALL_THREADS)
     torch.set_grad_enabled(not job["forward"])
     workload = WORKLOADS[job["op"]](Maker(device, DTYPES[job["dtype"]]), *job["shape"])
+    plain = workload.inputs
 
     def inputs() -> list[Tensor]:
-        first, *others = workload.inputs()
+        first, *others = plain()
         return [laid_out(first, job["layout"]), *others]
 
+    if job["layout"] == "sliced" and job["op"].startswith("sdpa") and device.type == "cuda":
+        # PyTorch's kernels fault on unaligned heads, so their user must copy these first.
+        others = {name: after_a_copy(function) for name, function in workload.others.items()}
+        workload = replace(workload, eager=after_a_copy(workload.eager), others=others)
     return replace(workload, inputs=inputs)
 
 

@@ -28,7 +28,12 @@ pub fn check() -> Result<()> {
     run(cargo(&["run", "--release"]).current_dir(&user))?;
 
     let mut install = cargo(&["install", "backfuse-finetune", "--locked", "--profile=quick", "--git", &url]);
-    run(install.current_dir(&folder).arg("--root").arg(folder.path()).arg("--target-dir").arg(target))?;
+    run(install
+        .current_dir(&folder)
+        .arg("--root")
+        .arg(folder.path())
+        .arg("--target-dir")
+        .arg(root().join("target")))?;
     let devices = output(Command::new(folder.path().join("bin/backfuse")).arg("devices"))?;
     ensure!(devices.contains("cpu"), "the installed program lists no CPU: {devices}");
     Ok(())
