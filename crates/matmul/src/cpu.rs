@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use backfuse_cpu::{
     Floats, Matrix, MatrixMut, parallel,
-    product::{Left, OUTER_MULTIPLE, Packing, Product, ROW_PITCH, Upcoming, panel_width},
+    product::{Left, OUTER_MULTIPLE, Packing, Product, panel_width, transpose},
     simd::{self, Kernel, Level, Simd, Stores, Vectors},
 };
 use backfuse_tensor::{Context, DType, Reader, Result, Tensor};
@@ -124,7 +124,11 @@ impl Plan {
         }
     }
 
-    /// An odd number of cache lines, so that packed steps spread over the cache's sets.
+    /// An odd number of cache lines, so that packed rows spread over the cache's sets.
+    fn row_pitch(&self) -> usize {
+        self.packing.words(self.slab) | 16
+    }
+
     fn step_pitch(&self) -> usize {
         self.height.next_multiple_of(OUTER_MULTIPLE) | 16
     }
@@ -133,16 +137,16 @@ impl Plan {
         self.width | 16
     }
 
-    /// The sums, the left operand, one panel of the right, and a band of that panel before it is transposed.
+    /// The sums, the left operand, one panel of the right, and that panel before it is transposed.
     fn scratch_lens(&self) -> [usize; 4] {
-        let panel = panel_width() * ROW_PITCH;
-        [self.height * self.sums_pitch(), self.step_pitch() * ROW_PITCH, panel, 16 * ROW_PITCH]
+        let panel = panel_width() * self.row_pitch();
+        [self.height * self.sums_pitch(), self.step_pitch() * self.row_pitch(), panel, panel]
     }
 
-    fn sum_tile<'a, 'b>(
+    fn sum_tile<'a>(
         &self,
         scratch: &'a mut [f32],
-        terms: [Option<Term<'b>>; 2],
+        terms: [Option<Term<'_>>; 2],
         [tile_rows, tile_cols]: [Range<usize>; 2],
     ) -> Matrix<'a> {
         let [sums, left_words, panel, panel_rows] = parallel::carve(scratch, self.scratch_lens());
@@ -154,40 +158,34 @@ impl Plan {
         if slabs.clone().next().is_none() {
             sums.fill(0.0);
         }
-        let panels = cols.div_ceil(panel_pitch);
-        let panel_of = |right: Strip<'b>, slab: &Range<usize>, number: usize| {
-            let start = tile_cols.start + number * panel_pitch;
-            right.block(start..tile_cols.end.min(start + panel_pitch), slab)
-        };
-        // After the last comes the first, since the next tile is likely to have the same rows.
-        let following = slabs.clone().cycle().skip(1);
-        for (index, ((Term { left, right, .. }, slab), (next, next_slab))) in slabs.zip(following).enumerate()
-        {
-            let (depth, next_left) =
-                (packing.words(slab.len()), next.left.block(tile_rows.clone(), &next_slab));
+        for (index, (Term { left, right, .. }, slab)) in slabs.enumerate() {
+            let depth = packing.words(slab.len());
             let left = if left.runs_along_depth {
-                packing.pack_rows(left.block(tile_rows.clone(), &slab), left_words, ROW_PITCH);
-                Left::rows(left_words, ROW_PITCH)
+                packing.pack_rows(left.block(tile_rows.clone(), &slab), left_words, self.row_pitch());
+                Left::rows(left_words, self.row_pitch())
             } else {
                 packing.pack_steps(left.block(tile_rows.clone(), &slab), left_words, self.step_pitch());
                 Left::steps(left_words, self.step_pitch())
             };
-            for number in 0..panels {
-                let (source, col) = (panel_of(right, &slab, number), number * panel_pitch);
+            for col in (0..cols).step_by(panel_pitch) {
+                let panel_cols = panel_pitch.min(cols - col);
+                let source = right.block(tile_cols.start + col..tile_cols.start + col + panel_cols, &slab);
                 if right.runs_along_depth {
-                    packing.pack_transposed(source, panel, panel_pitch, (panel_rows, ROW_PITCH));
+                    packing.pack_rows(source, panel_rows, self.row_pitch());
+                    transpose((panel_rows, self.row_pitch()), (panel, panel_pitch), panel_cols, depth);
                 } else {
                     packing.pack_steps(source, panel, panel_pitch);
                 }
-                let next_panel = match number + 1 {
-                    number if number < panels => panel_of(right, &slab, number),
-                    _ => panel_of(next.right, &next_slab, 0),
-                };
-                let [first, end] = [number, number + 1].map(|number| number * next_left.rows / panels);
-                let upcoming = [next_panel, next_left.block(first..end, 0..next_left.cols)].map(Upcoming::of);
                 let (right, out) = ((&*panel, panel_pitch), (&mut sums[col..], self.sums_pitch()));
-                let (cols, accumulate) = (panel_pitch.min(cols - col), index > 0);
-                packing.multiply_large(Product { left, right, out, rows, cols, depth, accumulate }, upcoming);
+                packing.multiply(Product {
+                    left,
+                    right,
+                    out,
+                    rows,
+                    cols: panel_cols,
+                    depth,
+                    accumulate: index > 0,
+                });
             }
         }
         Matrix { data: Floats::from(&*sums), rows, cols, pitch: self.sums_pitch() }

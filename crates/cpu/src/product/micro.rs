@@ -2,16 +2,8 @@
 
 use macerator::{Scalar, Simd, Vector, vload_unaligned, vstore_unaligned};
 
-use super::{Packing, ROW_PITCH, Upcoming};
+use super::Packing;
 use crate::simd::{self, Kernel, Stores, Vectors, register_bytes};
-
-/// Steps of the depth for each upcoming line: few enough to fetch a panel during a product, and enough that the
-/// requests never queue.
-const STEPS_PER_FETCH: usize = 4;
-
-/// As a `STRIDE`, the left operand's rows may lie any distance apart, and nothing is fetched. With a constant
-/// distance, their addresses take no instructions from the loop, which then has room to fetch.
-const ANY: usize = 0;
 
 /// A packed left operand in either form.
 #[derive(Clone, Copy)]
@@ -55,21 +47,7 @@ pub struct Product<'a> {
 impl Packing {
     /// # Panics
     /// If an operand is too short for the sizes.
-    pub fn multiply(self, product: Product<'_>) {
-        self.check_and_run::<ANY>(product, [Upcoming::NONE; 2]);
-    }
-
-    /// As [`Packing::multiply`], for operands too large for the first-level cache. It fetches what is `upcoming`
-    /// meanwhile, in that order, if the left operand is in the steps form or has a pitch of [`ROW_PITCH`].
-    pub fn multiply_large(self, product: Product<'_>, upcoming: [Upcoming; 2]) {
-        match product.left.row_stride {
-            1 => self.check_and_run::<1>(product, upcoming),
-            ROW_PITCH => self.check_and_run::<ROW_PITCH>(product, upcoming),
-            _ => self.multiply(product),
-        }
-    }
-
-    fn check_and_run<const STRIDE: usize>(self, mut product: Product<'_>, upcoming: [Upcoming; 2]) {
+    pub fn multiply(self, mut product: Product<'_>) {
         product.cols = product.cols.checked_next_multiple_of(16).expect("a column count that fits");
         let Product { left, rows, cols, depth, .. } = product;
         if rows == 0 || cols == 0 {
@@ -82,33 +60,29 @@ impl Packing {
         );
         assert!(reach(depth, product.right.1, cols) <= product.right.0.len());
         assert!(reach(rows, product.out.1, cols) <= product.out.0.len());
-        simd::run(Stores::Cached, Checked::<STRIDE> { product, upcoming, packing: self });
+        simd::run(Stores::Cached, Checked(product, self));
     }
 }
 
 /// A product whose sizes `multiply` has checked.
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86 packs pairs"))]
-struct Checked<'a, const STRIDE: usize> {
-    product: Product<'a>,
-    upcoming: [Upcoming; 2],
-    packing: Packing,
-}
+struct Checked<'a>(Product<'a>, Packing);
 
-impl<const STRIDE: usize> Kernel for Checked<'_, STRIDE> {
+impl Kernel for Checked<'_> {
     #[inline(always)]
     fn run<S: Simd>(self, _: Vectors<S>) {
         #[cfg(target_arch = "x86_64")]
-        if const { register_bytes::<S>() == 64 } && self.packing.pairs {
+        if const { register_bytes::<S>() == 64 } && self.1.pairs {
             #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
-            unsafe fn with_pairs<S: Simd, const STRIDE: usize>(job: Checked<'_, STRIDE>) {
+            unsafe fn with_pairs<S: Simd>(product: Product<'_>) {
                 // SAFETY: the caller's promise.
-                unsafe { cover::<S, true, STRIDE>(job) }
+                unsafe { cover::<S, true>(product) }
             }
             // SAFETY: the sizes are checked, and `pairs` promises the instructions.
-            return unsafe { with_pairs::<S, STRIDE>(self) };
+            return unsafe { with_pairs::<S>(self.0) };
         }
         // SAFETY: the sizes are checked.
-        unsafe { cover::<S, false, STRIDE>(self) }
+        unsafe { cover::<S, false>(self.0) }
     }
 }
 
@@ -117,16 +91,16 @@ impl<const STRIDE: usize> Kernel for Checked<'_, STRIDE> {
 /// # Safety
 /// The sizes must be checked, and `PAIRS` needs AVX512-BF16. The same holds for the functions below.
 #[inline(always)]
-unsafe fn cover<S: Simd, const PAIRS: bool, const STRIDE: usize>(mut job: Checked<'_, STRIDE>) {
+unsafe fn cover<S: Simd, const PAIRS: bool>(mut product: Product<'_>) {
     let (lanes, mut col) = (S::lanes32(), 0);
     let many_registers = register_bytes::<S>() == 64 || cfg!(target_arch = "aarch64");
-    while col < job.product.cols {
+    while col < product.cols {
         // SAFETY: each strip ends within `cols`, which is a multiple of the lanes.
         let vectors = unsafe {
-            match (job.product.cols - col) / lanes {
-                4.. if many_registers => strip::<S, PAIRS, STRIDE, 4>(&mut job, col),
-                2.. => strip::<S, PAIRS, STRIDE, 2>(&mut job, col),
-                _ => strip::<S, PAIRS, STRIDE, 1>(&mut job, col),
+            match (product.cols - col) / lanes {
+                4.. if many_registers => strip::<S, PAIRS, 4>(&mut product, col),
+                2.. => strip::<S, PAIRS, 2>(&mut product, col),
+                _ => strip::<S, PAIRS, 1>(&mut product, col),
             }
         };
         col += vectors * lanes;
@@ -134,20 +108,20 @@ unsafe fn cover<S: Simd, const PAIRS: bool, const STRIDE: usize>(mut job: Checke
 }
 
 #[inline(always)]
-unsafe fn strip<S: Simd, const PAIRS: bool, const STRIDE: usize, const VECTORS: usize>(
-    job: &mut Checked<'_, STRIDE>,
+unsafe fn strip<S: Simd, const PAIRS: bool, const VECTORS: usize>(
+    product: &mut Product<'_>,
     col: usize,
 ) -> usize {
     let mut row = 0;
-    while row < job.product.rows {
+    while row < product.rows {
         // SAFETY: each tile ends within `rows`.
         row += unsafe {
-            match job.product.rows - row {
+            match product.rows - row {
                 // Eight rows go as four and four, since a tile of two is bound by latency.
-                6 | 7 | 9.. => tile::<S, PAIRS, STRIDE, 6, VECTORS>(job, row, col),
-                4.. => tile::<S, PAIRS, STRIDE, 4, VECTORS>(job, row, col),
-                2.. => tile::<S, PAIRS, STRIDE, 2, VECTORS>(job, row, col),
-                _ => tile::<S, PAIRS, STRIDE, 1, VECTORS>(job, row, col),
+                6 | 7 | 9.. => tile::<S, PAIRS, 6, VECTORS>(product, row, col),
+                4.. => tile::<S, PAIRS, 4, VECTORS>(product, row, col),
+                2.. => tile::<S, PAIRS, 2, VECTORS>(product, row, col),
+                _ => tile::<S, PAIRS, 1, VECTORS>(product, row, col),
             }
         };
     }
@@ -156,17 +130,12 @@ unsafe fn strip<S: Simd, const PAIRS: bool, const STRIDE: usize, const VECTORS: 
 
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-unsafe fn tile<S: Simd, const PAIRS: bool, const STRIDE: usize, const ROWS: usize, const VECTORS: usize>(
-    job: &mut Checked<'_, STRIDE>,
+unsafe fn tile<S: Simd, const PAIRS: bool, const ROWS: usize, const VECTORS: usize>(
+    product: &mut Product<'_>,
     row: usize,
     col: usize,
 ) -> usize {
-    let Checked { product, upcoming, .. } = job;
-    if STRIDE != ANY && upcoming[0].is_done() {
-        upcoming.swap(0, 1);
-    }
-    let (Left { words, row_stride, word_stride }, mut walk) = (product.left, upcoming[0]);
-    let row_stride = if STRIDE == ANY { row_stride } else { STRIDE };
+    let Left { words, row_stride, word_stride } = product.left;
     let (lanes, right_pitch, out_pitch) = (S::lanes32(), product.right.1, product.out.1);
     // SAFETY: every access lies within the sizes that `multiply` checked.
     unsafe {
@@ -181,11 +150,7 @@ unsafe fn tile<S: Simd, const PAIRS: bool, const STRIDE: usize, const ROWS: usiz
                 }
             }
         }
-        // One plain loop, since LLVM spills the sums once it unrolls.
-        for step in 0..product.depth {
-            if STRIDE != ANY && step % STEPS_PER_FETCH == 0 {
-                walk.fetch_line();
-            }
+        for _ in 0..product.depth {
             let mut columns = [0.0f32.splat::<S>(); VECTORS];
             for j in 0..VECTORS {
                 columns[j] = vload_unaligned(right.add(j * lanes));
@@ -204,7 +169,6 @@ unsafe fn tile<S: Simd, const PAIRS: bool, const STRIDE: usize, const ROWS: usiz
             }
         }
     }
-    upcoming[0] = walk;
     ROWS
 }
 

@@ -10,11 +10,9 @@
 
 mod micro;
 mod pack;
-mod upcoming;
 
 pub use micro::{Left, Product};
 pub use pack::transpose;
-pub use upcoming::Upcoming;
 
 use backfuse_core::DType;
 
@@ -22,10 +20,6 @@ use crate::simd::Level;
 
 /// Pad the outer axis of the steps form to a multiple of this, so that whole vectors cover it.
 pub const OUTER_MULTIPLE: usize = 32;
-
-/// The pitch of the rows form at which [`Packing::multiply_large`] is quickest: an odd number of cache lines, so that
-/// rows spread over the cache's sets.
-pub const ROW_PITCH: usize = 304;
 
 /// What a word holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -21,34 +21,6 @@ impl Packing {
         simd::run(Stores::Cached, PackSteps { packing: self, source, words, pitch });
     }
 
-    /// As [`Packing::pack_steps`], for a matrix whose rows run along the depth. `spare` has room for 16 rows of the
-    /// rows form, and comes with its pitch.
-    pub fn pack_transposed(
-        self,
-        source: Matrix<'_>,
-        words: &mut [f32],
-        pitch: usize,
-        spare: (&mut [f32], usize),
-    ) {
-        let depth = self.words(source.cols);
-        if let Some(source_words) = self.as_rows_form(source).filter(|_| depth.is_multiple_of(16)) {
-            return transpose(source_words, (words, pitch), source.rows, depth);
-        }
-        for first in (0..source.rows).step_by(16) {
-            let band = source.block(first..source.rows.min(first + 16), 0..source.cols);
-            self.pack_rows(band, spare.0, spare.1);
-            transpose((spare.0, spare.1), (&mut words[first..], pitch), band.rows, depth);
-        }
-    }
-
-    /// The words of `source` and their pitch, if it is in the rows form as it lies.
-    fn as_rows_form(self, source: Matrix<'_>) -> Option<(&[f32], usize)> {
-        let (dtype, per_word) = if self.pairs { (DType::Bf16, 2) } else { (DType::F32, 1) };
-        let fits = source.data.dtype() == dtype && (source.pitch | source.cols).is_multiple_of(per_word);
-        let words = bytemuck::try_cast_slice(source.data.bytes().as_chunks::<4>().0).ok();
-        words.filter(|_| fits).map(|words| (words, source.pitch / per_word))
-    }
-
     /// Puts `value`, a `block` of the depth, into one row of the rows form.
     #[inline(always)]
     pub fn put_row<S: Simd>(self, block: Block<S>, row: &mut [f32], value: Wide<S>) {
