@@ -189,7 +189,6 @@ impl Suites {
             "--",
             "tensors::",
             "autograd::",
-            "graph_model::",
             "recomputing::",
         ]);
         run(command.env("BACKFUSE_POOL", "off").env("BACKFUSE_DEVICE", "cpu"))

@@ -16,6 +16,7 @@ mod layers;
 mod losses;
 mod npu_arrays;
 mod properties;
+mod ragged;
 mod recomputing;
 mod sharding;
 mod tensors;

@@ -31,7 +31,7 @@ pub struct Packing {
 impl Packing {
     /// The quickest packing that holds values of `dtype` exactly.
     pub fn for_dtype(dtype: DType) -> Packing {
-        Packing { pairs: dtype == DType::Bf16 && Level::current().native_bf16() }
+        Packing { pairs: dtype == DType::Bf16 && Level::current().prefers_pairs() }
     }
 
     /// The words that hold `depth` elements.

@@ -26,6 +26,13 @@ static CHOICE: Lazy<(Level, Result<()>)> = Lazy::new(|| {
     }
 });
 
+static IS_INTEL: Lazy<bool> = Lazy::new(|| {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Genu");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+});
+
 impl Level {
     /// The level in use. It never changes within a process.
     #[inline]
@@ -79,7 +86,13 @@ impl Level {
         self.arch
     }
 
-    /// Whether it multiplies pairs of bf16.
+    /// Whether multiplying pairs of bf16 is quicker than widening them. On Intel's cores it reaches 0.6 of f32's rate.
+    #[inline]
+    pub(crate) fn prefers_pairs(self) -> bool {
+        self.native_bf16 && !*IS_INTEL
+    }
+
+    /// Whether it has instructions for bf16.
     #[inline]
     pub fn native_bf16(self) -> bool {
         self.native_bf16

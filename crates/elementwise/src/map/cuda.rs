@@ -42,10 +42,13 @@ pub fn prepare_fill(stream: &Stream, dtype: DType) -> Result<()> {
     stream.gpu().prepare(&program(Formula::Constant, [dtype; 3]), Vec::new)
 }
 
-/// Likewise for rounding f32 to `dtype`, by `cast` or by `mul_as` with an f32 factor.
+/// Likewise for copies among `dtype` and f32, and for `mul_as` from f32 by an f32 factor.
 pub fn prepare_rounding(stream: &Stream, dtype: DType) -> Result<()> {
-    let scaled = || vec![program(Formula::Mul, [dtype, DType::F32, DType::F32])];
-    stream.gpu().prepare(&program(Formula::Copy, [dtype, DType::F32, dtype]), scaled)
+    let copy = |out, input| program(Formula::Copy, [out, input, out]);
+    let scaled = || program(Formula::Mul, [dtype, DType::F32, DType::F32]);
+    stream.gpu().prepare(&copy(dtype, DType::F32), || {
+        vec![scaled(), copy(dtype, dtype), copy(DType::F32, dtype), copy(DType::F32, DType::F32)]
+    })
 }
 
 pub(super) fn run(stream: &Arc<Stream>, map: &Map<'_>, out: &Tensor, walk: &Walk<3>) -> Result<()> {

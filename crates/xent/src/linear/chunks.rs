@@ -82,7 +82,9 @@ impl Plan {
             }
             Backend::Cuda(_) => {
                 let budget = chunking.scratch_bytes.unwrap_or(1024 * MIB);
-                (budget, (budget / 64).min(32 * MIB))
+                // Products of odd sizes pass through padded copies and f32 sums.
+                let is_ragged = size == 2 && !(classes | width).is_multiple_of(8);
+                (budget, if is_ragged { budget / 8 } else { (budget / 64).min(32 * MIB) })
             }
             Backend::Ascend(_) => {
                 let budget = chunking.scratch_bytes.unwrap_or(1024 * MIB);

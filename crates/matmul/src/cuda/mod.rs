@@ -1,3 +1,7 @@
+mod ragged;
+
+pub use ragged::product;
+
 use std::sync::Arc;
 
 use backfuse_cuda::{Gemm, GemmOperand, Stream};
@@ -9,7 +13,7 @@ use crate::{Destination, Epilogue, Operand, Options};
 /// cuBLASLt puts the batch on a grid axis, which ends here.
 const LARGEST_BATCH: usize = 65535;
 
-pub fn product(
+fn vendor_product(
     ctx: &Context,
     stream: &Arc<Stream>,
     left: &Operand,
