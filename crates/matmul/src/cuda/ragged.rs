@@ -51,8 +51,13 @@ pub fn product(
     }
     prepare_rounding(stream, dtype)?;
 
-    // A ragged depth takes two products, whose sum must be rounded once.
-    let sums_dtype = if is_ragged[1] { DType::F32 } else { out.dtype() };
+    // Sums of several terms stay in f32, since the fast kernels may round a product before they add it to 16-bit values.
+    let adds = match to.epilogue {
+        Epilogue::None => is_ragged[1],
+        Epilogue::Bias(_) => is_ragged[1] || !aligned[2],
+        Epilogue::Accumulate => true,
+    };
+    let sums_dtype = if adds { DType::F32 } else { out.dtype() };
     let is_staged = !aligned[2] || sums_dtype != out.dtype();
     let workspace = (to.workspace / 2).min(Gemm::WORKSPACE);
     let copied = |operand: &Operand, is_aligned| if is_aligned { 0 } else { operand.padded_bytes() };

@@ -84,5 +84,5 @@ fn draw(run: &Run, panel: &DrawingArea<SVGBackend<'_>, Shift>) -> Result<()> {
         let series = chart.draw_series(own.iter().map(mark))?;
         series.label(format!("{} {name}", own.len())).legend(move |at| Circle::new(at, 4, colour.filled()));
     }
-    Ok(chart.configure_series_labels().position(SeriesLabelPosition::LowerRight).label_font(font).draw()?)
+    Ok(chart.configure_series_labels().position(SeriesLabelPosition::LowerLeft).label_font(font).draw()?)
 }
