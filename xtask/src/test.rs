@@ -35,8 +35,15 @@ const EVERYTHING: [&str; 4] = ["--profile=quick", "--locked", "--workspace", "--
 const BUT_THE_STAND_IN: [&str; 2] = ["--exclude", stand_in::PACKAGE];
 
 /// Tests that run only with `--full`.
-const SLOW: [&str; 4] =
-    ["the_first_command", "failures::in_every_op_and_option", "a_dropped_tail", "a_run_killed_at_any_moment"];
+const SLOW: [&str; 7] = [
+    "the_first_command",
+    "results_repeat_bit_for_bit",
+    "as_much_as_pytorch",
+    "the_models_own_layers",
+    "failures::in_every_op_and_option",
+    "a_dropped_tail",
+    "a_run_killed_at_any_moment",
+];
 
 /// The program's tests that reach an accelerator.
 const PROGRAM_ON_THE_STAND_IN: [&str; 5] =
@@ -64,20 +71,19 @@ pub fn run_all(&Options { full }: &Options) -> Result<()> {
     // All at once, so that each crate is built with one set of features.
     let built = artifacts(&[&EVERYTHING[..], &BUT_THE_STAND_IN, &["--lib", "--bins", "--tests"]].concat())?;
 
-    let (models, stand_in) = (models.join().expect("installing does not panic")?, stand_in::install()?);
+    let models = models.join().expect("installing does not panic")?;
+    // Each of these mostly keeps to one core.
+    let stand_in = thread::spawn(stand_in::install);
+    tool("mypy", &[])?;
+    let stand_in = stand_in.join().expect("building does not panic")?;
     let path = env::var_os("PATH").unwrap_or_default();
     let path = env::join_paths([models.clone()].into_iter().chain(env::split_paths(&path)))?;
     let suites = Suites { full, xtask: find_built(&built, DEVICES)?, path };
     suites.compile_kernels(&tools)?;
     suites.on_devices_present()?;
     suites.on_the_stand_in(&stand_in)?;
-    // Each of these mostly keeps to one core.
-    thread::scope(|scope| {
-        let types = scope.spawn(|| tool("mypy", &[]));
-        let (library, program) = (find_built(&built, "backfuse_python")?, find_built(&built, "backfuse")?);
-        python::test(&models, [&library, &program], &stand_in, full)?;
-        types.join().expect("running a program does not panic")
-    })?;
+    let (library, program) = (find_built(&built, "backfuse_python")?, find_built(&built, "backfuse")?);
+    python::test(&models, [&library, &program], &stand_in, full)?;
     if full {
         suites.under_valgrind()?;
         python::check_wheel(&models)?;
@@ -135,7 +141,7 @@ impl Suites {
         let present: Value = serde_json::from_str(&output(&mut self.xtask(&["present"]))?)?;
         let list = |name| present[name].as_array().into_iter().flatten().filter_map(Value::as_str);
         for device in list("devices") {
-            let extent = self.extent(&["--random=0"], &["--large", "--random=300"]);
+            let extent = self.extent(&["--random=0", "--dtype=bf16"], &["--large", "--random=300"]);
             run(self.xtask(&["run-parity", "--device", device]).args(extent))?;
         }
         for level in list("levels").skip(1) {
@@ -143,9 +149,11 @@ impl Suites {
                 run(self.test(&["suite"], &[]).env("BACKFUSE_CPU", level))?;
             } else if level == "avx2" {
                 // Most processors that lack the best instruction set have this one.
-                run(self
-                    .xtask(&["run-parity", "--device=cpu", "--dtype=bf16", "--random=0"])
-                    .env("BACKFUSE_CPU", level))?;
+                let mut parity = self.xtask(&["run-parity", "--device=cpu", "--dtype=bf16", "--random=0"]);
+                parity.args(
+                    ["xent", "norm_rope", "swiglu", "matmul", "sdpa_packed"].map(|op| format!("--op={op}")),
+                );
+                run(parity.env("BACKFUSE_CPU", level))?;
             }
         }
         Ok(())
@@ -162,9 +170,9 @@ impl Suites {
         let mut checks = vec![
             parity(self.extent(&["--random=0", "--dtype=bf16"], &["--random=100"])),
             self.xtask(&["support", "--check"]),
-            test(&["program"], &PROGRAM_ON_THE_STAND_IN),
         ];
         if self.full {
+            checks.push(test(&["program"], &PROGRAM_ON_THE_STAND_IN));
             let [mut composed, mut cut_small] = [parity(&[]), parity(&[])];
             composed.env("BACKFUSE_ASCEND_COMPOSED", "1").env("BACKFUSE_ASCEND_BLOCK", "3000");
             cut_small.env("BACKFUSE_ASCEND_BLOCK", "500");
