@@ -45,6 +45,17 @@ const SLOW: [&str; 7] = [
     "a_run_killed_at_any_moment",
 ];
 
+/// Parity's fixed cases for an op of each main kind.
+const A_SAMPLE: [&str; 7] = [
+    "--dtype=bf16",
+    "--random=0",
+    "--op=xent",
+    "--op=norm_rope",
+    "--op=swiglu",
+    "--op=matmul",
+    "--op=sdpa_packed",
+];
+
 /// The program's tests that reach an accelerator.
 const PROGRAM_ON_THE_STAND_IN: [&str; 5] =
     ["all_weights_train_alike", "a_deterministic_run", "a_flat_step", "a_group_of_one", "two_ranks_match"];
@@ -149,10 +160,7 @@ impl Suites {
                 run(self.test(&["suite"], &[]).env("BACKFUSE_CPU", level))?;
             } else if level == "avx2" {
                 // Most processors that lack the best instruction set have this one.
-                let mut parity = self.xtask(&["run-parity", "--device=cpu", "--dtype=bf16", "--random=0"]);
-                parity.args(
-                    ["xent", "norm_rope", "swiglu", "matmul", "sdpa_packed"].map(|op| format!("--op={op}")),
-                );
+                let mut parity = self.xtask(&[&["run-parity", "--device=cpu"], &A_SAMPLE[..]].concat());
                 run(parity.env("BACKFUSE_CPU", level))?;
             }
         }
@@ -167,10 +175,8 @@ impl Suites {
             command.env("BACKFUSE_DEVICE", "ascend:1");
             command
         };
-        let mut checks = vec![
-            parity(self.extent(&["--random=0", "--dtype=bf16"], &["--random=100"])),
-            self.xtask(&["support", "--check"]),
-        ];
+        let mut checks =
+            vec![parity(self.extent(&A_SAMPLE, &["--random=100"])), self.xtask(&["support", "--check"])];
         if self.full {
             checks.push(test(&["program"], &PROGRAM_ON_THE_STAND_IN));
             let [mut composed, mut cut_small] = [parity(&[]), parity(&[])];
